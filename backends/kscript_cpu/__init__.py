@@ -1,0 +1,1 @@
+"""Running on this machine: JIT, native call entry and thread pool."""

@@ -1,0 +1,1 @@
+"""Lowered IR to LLVM IR text."""

@@ -1,0 +1,1 @@
+"""A kernel language with proved schedules, compiled through LLVM."""

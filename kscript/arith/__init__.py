@@ -1,0 +1,1 @@
+"""Integer reasoning about indices: polynomials, intervals and integer sets."""

@@ -1,0 +1,1 @@
+"""Automatic schedules: rules over access patterns and a model of the machine."""

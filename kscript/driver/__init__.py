@@ -1,0 +1,1 @@
+"""The public objects, and the one place that picks a back end."""

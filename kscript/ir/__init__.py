@@ -1,0 +1,1 @@
+"""The immutable block IR: types, nodes, traversal, equality, verification and printing."""

@@ -1,0 +1,29 @@
+"""The stated limits on a kernel's size. Past one, the compiler refuses at once."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+MAX_RANK = 32
+MAX_STATEMENT_DEPTH = 64
+MAX_EXPRESSION_DEPTH = 1000
+MAX_INLINE_DEPTH = 32
+MAX_NODES = 200_000  # in one kernel, after inlining
+MAX_UNROLLED_COPIES = 4096  # of one statement, over all the unrolled loops around it
+MAX_INDEX_SCALAR = 1 << 47  # integer scalars that take part in index arithmetic, which must not wrap
+
+_FRAMES_PER_LEVEL = 12
+_depth_lock = threading.RLock()
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Let the recursive passes reach `MAX_EXPRESSION_DEPTH`. One thread compiles at a time."""
+    with _depth_lock:
+        limit = sys.getrecursionlimit()
+        sys.setrecursionlimit(max(limit, _FRAMES_PER_LEVEL * MAX_EXPRESSION_DEPTH))
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(limit)

@@ -1,0 +1,1 @@
+"""From block IR to flat loops that an emitter can translate, one pass a file."""

@@ -1,0 +1,1 @@
+"""Schedule primitives, handles and traces."""

@@ -1,0 +1,1 @@
+"""The Python front end: from source to IR, and the reference meaning of the same source."""
