@@ -1,0 +1,1 @@
+"""The reference meaning of a kernel: its source, run by Python."""
