@@ -1,5 +1,6 @@
 """The stated limits on a kernel's size. Past one, the compiler refuses at once."""
 
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ MAX_INDEX_SCALAR = 1 << 47  # integer scalars that take part in index arithmetic
 
 _FRAMES_PER_LEVEL = 12
 _depth_lock = threading.RLock()
+# A fork waits for the compile in progress, whose thread would never release the lock in the child.
+os.register_at_fork(before=_depth_lock.acquire, after_in_parent=_depth_lock.release, after_in_child=_depth_lock.release)
 
 
 @contextmanager
