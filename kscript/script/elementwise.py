@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeAlias
 
 import numpy as np
 
-from kscript.ir.dtypes import DTYPES
+from kscript.ir.scalars import as_dtype
 
 Value: TypeAlias = Any  # a Python number, a numpy scalar or array, or a symbolic value with `__kscript_call__`
 NumpyType: TypeAlias = np.dtype[Any]
@@ -27,15 +27,6 @@ def is_weak(value: Value) -> bool:
 
 def is_float_type(dtype: NumpyType) -> bool:
     return dtype.kind not in "biu"  # bfloat16 has no kind of its own
-
-
-def numpy_type(dtype: object) -> NumpyType:
-    """The numpy type for an element type, its name or a numpy type."""
-    name = dtype if isinstance(dtype, str) else getattr(dtype, "name", None) or np.dtype(dtype).name  # type: ignore[call-overload]
-    known = DTYPES.get("bool" if name == "bool_" else name)
-    if known is None:
-        raise TypeError(f"{name!r} is not an element type; the types are: {', '.join(DTYPES)}")
-    return known.numpy
 
 
 def convert(value: Value, dtype: NumpyType) -> Value:
@@ -220,7 +211,7 @@ def isinf(x: Value, /) -> Value:
 @_elementwise
 def cast(x: Value, dtype: object) -> Value:
     """`x` in another type. Integers wrap; float to integer truncates and saturates, and NaN gives 0."""
-    return convert(x, numpy_type(dtype))
+    return convert(x, as_dtype(dtype).numpy)
 
 
 @_elementwise

@@ -4,10 +4,12 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias, TypeVar
+from functools import update_wrapper
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from kscript.ir.scalars import as_dtype
 from kscript.script.elementwise import (
     Value,
     abs,
@@ -34,7 +36,6 @@ from kscript.script.elementwise import (
     log10,
     max,
     min,
-    numpy_type,
     pow,
     rsqrt,
     sigmoid,
@@ -45,6 +46,7 @@ from kscript.script.elementwise import (
     tanh,
     trunc,
 )
+from kscript.script.source import source_of
 
 __all__ = [
     "abs", "acos", "alloc_buffer", "asin", "atan", "atan2", "atomic", "axis", "block", "cast", "ceil", "checked", "cos",
@@ -55,7 +57,6 @@ __all__ = [
 ]  # fmt: skip
 
 Extent: TypeAlias = int | tuple[int, int]
-_Helper = TypeVar("_Helper", bound=Callable[..., object])
 
 
 def _range(start: int, stop: int | None) -> range:
@@ -147,13 +148,19 @@ def alloc_buffer(
     shape: int | Sequence[int], dtype: object = "float32", scope: str = "global", align: object = ()
 ) -> np.ndarray[Any, Any]:
     """A temporary that holds nothing yet. Each `(axis, factor, offset)` of `align` pads that axis's stride."""
-    return np.zeros(shape, numpy_type(dtype))
+    return np.zeros(shape, as_dtype(dtype).numpy)
 
 
-def inline(helper: _Helper) -> _Helper:
-    """Mark a function whose body is written out wherever a kernel calls it. Python can still call it."""
-    helper.__dict__["__kscript_inline__"] = True
-    return helper
+class inline:
+    """A helper whose body is written out wherever a kernel calls it. Python can still call it."""
+
+    def __init__(self, helper: Callable[..., Any]) -> None:
+        self.source = source_of(helper)
+        self._helper = helper
+        update_wrapper(self, helper)
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return self._helper(*args, **kwargs)
 
 
 def store_at(*buffers: object) -> None:
