@@ -97,8 +97,8 @@ FITS = [
     even_tail("COT", "r cot(r) = 1 + r^2 P(r^2)", lambda r: r * mp.cot(r), EIGHTH_TURN, both(4, 9)),
     odd_tail("ASIN", "asin(s) = s + s^3 P(s^2)", mp.asin, 0.5, both(5, 12)),
     odd_tail("ATAN", "atan(t) = t + t^3 P(t^2)", mp.atan, 1, both(8, 19)),
-    erf_root("ERF_SHORT", 3.92, {"float32": 8}),
-    erf_root("ERF_LONG", 5.93, {"float64": 25}),
+    erf_root("ERF_SHORT", 4, {"float32": 8}),
+    erf_root("ERF_LONG", 6, {"float64": 25}),
 ]  # fmt: skip
 
 

@@ -5,7 +5,7 @@ from kscript.ir.mathlib import coefficients
 from kscript.ir.mathlib.value import Value, at_most, copysign, muladd, polynomial
 
 _TERMS = coefficients.ERF_SHORT | coefficients.ERF_LONG
-_ROUNDS_TO_ONE = {FLOAT32: 3.92, FLOAT64: 5.93}
+_ROUNDS_TO_ONE = {FLOAT32: 4.0, FLOAT64: 6.0}
 
 
 def erf(x: Value) -> Value:
