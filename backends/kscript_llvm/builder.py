@@ -7,11 +7,7 @@ from typing import Literal
 
 _WEIGHTS = {None: "", True: ", !prof !0", False: ", !prof !1"}
 NON_TEMPORAL = ", !nontemporal !2"
-_METADATA = (
-    '!0 = !{!"branch_weights", i32 2000, i32 1}',
-    '!1 = !{!"branch_weights", i32 1, i32 2000}',
-    "!2 = !{i32 1}",
-)
+_METADATA = ('!"branch_weights", i32 2000, i32 1', '!"branch_weights", i32 1, i32 2000', "i32 1")
 
 
 def _escape(data: bytes) -> str:
@@ -48,6 +44,7 @@ class ModuleBuilder:
         self._globals: dict[str, str] = {}
         self._functions: list[FunctionBuilder] = []
         self._constants: dict[str, str] = {}
+        self._metadata = {node: f"!{number}" for number, node in enumerate(_METADATA)}
 
     def function(
         self, name: str, returns: str, params: Sequence[str], *, internal: bool = False, attributes: str = ""
@@ -82,8 +79,12 @@ class ModuleBuilder:
         data = text.encode() + b"\0"
         return self.constant(f'[{len(data)} x i8] c"{_escape(data)}"')
 
+    def metadata(self, contents: str) -> str:
+        return self._metadata.setdefault(contents, f"!{len(self._metadata)}")
+
     def text(self) -> str:
-        return "\n".join([*(function.text() for function in self._functions), *self._globals.values(), *_METADATA, ""])
+        metadata = (f"{name} = !{{{contents}}}" for contents, name in self._metadata.items())
+        return "\n".join([*(function.text() for function in self._functions), *self._globals.values(), *metadata, ""])
 
 
 class FunctionBuilder:
@@ -142,6 +143,14 @@ class FunctionBuilder:
         self._numbered[instruction] = name, home
         return name
 
+    def once(self, instruction: str, state: object) -> str:
+        """Like `value`, but reuses an earlier result of the same instruction if `state` was the same then."""
+        key = f"{instruction};{state}"
+        known = self._numbered.get(key)
+        if known is None or not known[1].is_open:
+            known = self._numbered[key] = self._define(instruction, self.region), self.region
+        return known[0]
+
     def depth_of(self, value: str) -> int:
         """How many regions surround the definition of a value."""
         return self._depth_of.get(value, 0)
@@ -153,10 +162,12 @@ class FunctionBuilder:
         self._depth_of[name] = region.depth
         return name
 
-    def alloca(self, type: str, align: int = 8) -> str:
+    def alloca(self, type: str, align: int = 8, initial: str = "") -> str:
         """Stack memory that lasts as long as the function, however often this point is reached."""
         name = self.fresh("%s")
         self._allocas.append(f"{name} = alloca {type}, align {align}")
+        if initial:
+            self._allocas.append(f"store {type} {initial}, ptr {name}")
         return name
 
     def load(self, type: str, address: str) -> str:

@@ -1,0 +1,142 @@
+"""Single LLVM instructions on typed values, with uniform operands broadcast. Every intrinsic is named through here."""
+
+from collections.abc import Sequence
+
+from kscript.ir.dtypes import BOOL, INT32, INT64, DType
+from kscript.target import Target
+from kscript_llvm.builder import FunctionBuilder
+from kscript_llvm.values import ELEMENT, FALSE, TRUE, Value, constant, constant_vector, vector_type
+
+
+class Instructions:
+    def __init__(self, function: FunctionBuilder, target: Target) -> None:
+        self.function = function
+        self.target = target
+
+    def intrinsic(self, name: str, returns: str, *args: tuple[str, str], flags: str = "") -> str:
+        """Declare `llvm.<name>` and give the text of a call to it with `(type, value)` pairs."""
+        callee = self.function.module.declare(f"llvm.{name}", returns, *(type for type, _ in args))
+        return f"call {flags}{returns} {callee}({', '.join([f'{type} {ref}' for type, ref in args])})"
+
+    def pure_call(self, name: str, dtype: DType, lanes: int, *args: Value, flags: str = "") -> Value:
+        returns = vector_type(ELEMENT[dtype], lanes)
+        call = self.intrinsic(name, returns, *[(arg.type, arg.ref) for arg in args], flags=flags)
+        return Value(dtype, self.function.pure(call, *[arg.ref for arg in args]), lanes)
+
+    def elementwise(self, name: str, *args: Value, flags: str = "") -> Value:
+        """An intrinsic whose arguments and result have one type."""
+        lanes = max([arg.lanes for arg in args])
+        wide = [self.broadcast(arg, lanes) for arg in args]
+        return self.pure_call(f"{name}.{wide[0].suffix}", wide[0].dtype, lanes, *wide, flags=flags)
+
+    def op(self, opcode: str, left: Value, right: Value | int | float, dtype: DType | None = None) -> Value:
+        """A two-operand instruction, whose result has the operands' type unless `dtype` is given."""
+        if not isinstance(right, Value):
+            right = constant(right, left.dtype, left.lanes)
+        elif left.lanes != right.lanes:
+            left, right = self.broadcast(left, right.lanes), self.broadcast(right, left.lanes)
+        ref = self.function.pure(f"{opcode} {left.type} {left.ref}, {right.ref}", left.ref, right.ref)
+        return Value(dtype or left.dtype, ref, left.lanes)
+
+    def test(self, comparison: str, left: Value, right: Value | int | float) -> Value:
+        return self.op(comparison, left, right, BOOL)
+
+    def unary(self, opcode: str, value: Value) -> Value:
+        return Value(value.dtype, self.function.pure(f"{opcode} {value.typed}", value.ref), value.lanes)
+
+    def convert(self, opcode: str, value: Value, dtype: DType) -> Value:
+        if ELEMENT[dtype] == ELEMENT[value.dtype]:
+            return Value(dtype, value.ref, value.lanes)
+        wanted = vector_type(ELEMENT[dtype], value.lanes)
+        return Value(dtype, self.function.pure(f"{opcode} {value.typed} to {wanted}", value.ref), value.lanes)
+
+    def select(self, condition: Value, then: Value, otherwise: Value) -> Value:
+        if condition.known is not None:
+            return then if condition.known else otherwise
+        lanes = max(condition.lanes, then.lanes, otherwise.lanes)
+        then, otherwise = self.broadcast(then, lanes), self.broadcast(otherwise, lanes)
+        instruction = f"select {condition.typed}, {then.typed}, {otherwise.typed}"
+        return Value(then.dtype, self.function.pure(instruction, condition.ref, then.ref, otherwise.ref), lanes)
+
+    # Conditions
+
+    def both(self, first: Value, second: Value) -> Value:
+        """Unlike LLVM's `and`, this is false where `first` is, even if `second` is poison there."""
+        if second.known is not None:
+            return first if second.known else FALSE
+        return self.select(first, second, FALSE)
+
+    def negate(self, condition: Value) -> Value:
+        if condition.known is not None:
+            return FALSE if condition.known else TRUE
+        return self.op("xor", condition, True)
+
+    def any(self, condition: Value) -> Value:
+        if condition.known is not None:
+            return TRUE if condition.known else FALSE
+        if condition.lanes == 1:
+            return condition
+        bits = self._bits(condition)
+        return Value(BOOL, self.function.pure(f"icmp ne i{condition.lanes} {bits}, 0", bits))
+
+    def first_lane(self, condition: Value) -> Value:
+        """The lowest lane in which `condition` holds. There must be one."""
+        type, bits = f"i{condition.lanes}", self._bits(condition)
+        zeros = self.function.value(self.intrinsic(f"cttz.{type}", type, (type, bits), ("i1", "false")))
+        if condition.lanes != 64:
+            zeros = self.function.value(f"{'zext' if condition.lanes < 64 else 'trunc'} {type} {zeros} to i64")
+        return Value(INT64, zeros)
+
+    def _bits(self, condition: Value) -> str:
+        return self.function.pure(f"bitcast {condition.typed} to i{condition.lanes}", condition.ref)
+
+    # Lanes
+
+    def broadcast(self, value: Value, lanes: int) -> Value:
+        """Widen a uniform value, and leave any other as it is."""
+        if value.lanes >= lanes:
+            return value
+        if value.known is not None:
+            return constant(value.known, value.dtype, lanes)
+        return Value(value.dtype, self.splat(ELEMENT[value.dtype], value.ref, lanes), lanes)
+
+    def splat(self, element: str, ref: str, lanes: int) -> str:
+        type, pure = f"<{lanes} x {element}>", self.function.pure
+        first = pure(f"insertelement {type} poison, {element} {ref}, i32 0", ref)
+        return pure(f"shufflevector {type} {first}, {type} poison, <{lanes} x i32> zeroinitializer", first)
+
+    def lane(self, value: Value, lane: Value | int) -> Value:
+        if value.known is not None:
+            return constant(value.known, value.dtype)
+        if value.lanes == 1:
+            return value
+        position = lane.ref if isinstance(lane, Value) else str(lane)
+        ref = self.function.pure(f"extractelement {value.typed}, i64 {position}", value.ref, position)
+        return Value(value.dtype, ref)
+
+    def from_lanes(self, lanes: Sequence[Value]) -> Value:
+        result = constant(0, lanes[0].dtype, len(lanes))
+        for position, lane in enumerate(lanes):
+            instruction = f"insertelement {result.typed}, {lane.typed}, i32 {position}"
+            result = Value(lane.dtype, self.function.pure(instruction, result.ref, lane.ref), len(lanes))
+        return result
+
+    def shuffle(self, parts: Sequence[Value], picks: Sequence[int]) -> Value:
+        """The lanes at `picks` in the concatenation of `parts`, which have one type."""
+        width = parts[0].lanes
+        if width == 1:
+            return self.from_lanes([parts[pick] for pick in picks]) if len(picks) > 1 else parts[picks[0]]
+        if len(picks) == 1:
+            return self.lane(parts[picks[0] // width], picks[0] % width)
+        if len(parts) > 2:
+            joined = [self.shuffle(self._pair(parts[n:]), range(2 * width)) for n in range(0, len(parts), 2)]
+            return self.shuffle(joined, picks)
+        if list(picks) == list(range(width)):
+            return parts[0]
+        first, second = self._pair(parts)
+        instruction = f"shufflevector {first.typed}, {second.typed}, {constant_vector(picks, INT32).typed}"
+        return Value(first.dtype, self.function.pure(instruction, first.ref, second.ref), len(picks))
+
+    @staticmethod
+    def _pair(parts: Sequence[Value]) -> tuple[Value, Value]:
+        return parts[0], parts[1] if len(parts) > 1 else constant(0, parts[0].dtype, parts[0].lanes)

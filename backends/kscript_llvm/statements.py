@@ -1,0 +1,258 @@
+"""Statements to instructions. In a vectorized loop, control flow that differs between lanes becomes masks."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from kscript.ir.build import conjuncts
+from kscript.ir.dtypes import BOOL, INT64
+from kscript.ir.nodes import (
+    Allocate,
+    Assert,
+    Body,
+    Expr,
+    For,
+    If,
+    Jump,
+    Let,
+    LoopKind,
+    Prefetch,
+    Reduce,
+    Stmt,
+    Store,
+    While,
+)
+from kscript.ir.traverse import bodies, statements
+from kscript_llvm import reductions
+from kscript_llvm.abi import Fault
+from kscript_llvm.builder import Loop
+from kscript_llvm.expressions import ExpressionEmitter
+from kscript_llvm.indices import Index, counter_index, literal_index
+from kscript_llvm.memory import Mask
+from kscript_llvm.values import Value, vector_type
+
+
+@dataclass(frozen=True, slots=True)
+class LaneLoop:
+    """Stack slots with the lanes that have not left a loop, and those that have not left its current iteration."""
+
+    in_loop: str
+    in_iteration: str
+
+
+def _jumps(body: Body) -> bool:
+    """Whether `body` has a `break` or `continue` of the loop around it."""
+    return any(
+        isinstance(stmt, Jump) or (not isinstance(stmt, (For, While)) and any(map(_jumps, bodies(stmt))))
+        for stmt in body
+    )
+
+
+def _has_long_loop(body: Body) -> bool:
+    return any(
+        isinstance(stmt, While) or (isinstance(stmt, For) and stmt.kind is not LoopKind.UNROLLED)
+        for stmt in statements(body)
+    )
+
+
+class StatementEmitter(ExpressionEmitter):
+    """A back end says what memory, threads and failure mean on its machine."""
+
+    loop: Loop | LaneLoop | None = None  # the innermost one, which jumps refer to
+
+    @abstractmethod
+    def allocate(self, allocation: Allocate) -> None:
+        """Provide the buffer's storage and emit the body."""
+
+    @abstractmethod
+    def spread(self, loop: For) -> None:
+        """Emit a loop whose iterations belong to different threads."""
+
+    def body(self, body: Body) -> None:
+        outer = self.mask
+        for stmt in body:
+            self.known = {}
+            self.statement(stmt)
+            if isinstance(stmt, Jump):
+                break
+            if isinstance(self.loop, LaneLoop) and isinstance(stmt, If) and _jumps((stmt,)):
+                self.mask = self.narrowed(self._load_lanes(self.loop.in_iteration))
+        self.mask = outer
+
+    def statement(self, stmt: Stmt) -> None:
+        match stmt:
+            case Store(buffer, (index,), value):
+                cells = self.value(value)
+                self.memory.store(self.storages[buffer], self.index(index), cells, self.mask, stmt.streaming)
+            case Reduce():
+                reductions.reduce(self, stmt)
+            case For():
+                self._for(stmt)
+            case Let(var, value):
+                self.variables[var] = self.evaluate(value)
+            case If():
+                self._if(stmt)
+            case Allocate():
+                self.allocate(stmt)
+            case Assert():
+                fault = None if stmt.failure == "decline" else Fault(stmt.failure, stmt.message, stmt.span)
+                failed = self.ops.negate(self.value(stmt.condition))
+                self.check(failed, fault, lambda: [self.value(value) for value in stmt.values])
+            case While():
+                self._while(stmt)
+            case Jump():
+                self.jump(stmt)
+            case Prefetch():
+                self._prefetch(stmt)
+            case _:
+                raise TypeError(f"this {type(stmt).__name__} has not been lowered")
+
+    def _prefetch(self, stmt: Prefetch) -> None:
+        index, storage = self.index(stmt.indices[0]), self.storages[stmt.buffer]
+        per_line = self.target.line_bytes // storage.dtype.bytes
+        lanes: Sequence[int] = range(index.lanes)
+        if index.offsets and not index.spread:
+            lanes = list({index.offsets[lane] // per_line: lane for lane in reversed(lanes)}.values())
+        for lane in lanes:
+            address = self.memory.address(storage, self.indices.lane(index, lane))
+            read, keep, data = ("i32", "0"), ("i32", "3"), ("i32", "1")
+            self.function.do(self.ops.intrinsic("prefetch.p0", "void", ("ptr", address), read, keep, data))
+
+    # Conditions
+
+    def _if(self, stmt: If) -> None:
+        if not stmt.otherwise:
+            # Apart, the terms that are the same for all lanes can branch.
+            self._guarded(conjuncts(stmt.condition) if self.lanes > 1 else [stmt.condition], stmt.then)
+            return
+        condition = self.value(stmt.condition)
+        if condition.known is not None:
+            self.body(stmt.then if condition.known else stmt.otherwise)
+        elif condition.lanes == 1:
+            self.function.choose(condition.ref, lambda: self.body(stmt.then), lambda: self.body(stmt.otherwise))
+        else:
+            self._masked(self.narrowed(condition), [], stmt.then)
+            self._masked(self.narrowed(self.ops.negate(condition)), [], stmt.otherwise)
+
+    def _guarded(self, terms: Sequence[Expr], body: Body) -> None:
+        if not terms:
+            self.body(body)
+            return
+        condition = self.value(terms[0])
+        if condition.known is not None:
+            if condition.known:
+                self._guarded(terms[1:], body)
+        elif condition.lanes == 1:
+            with self.function.when(condition.ref):
+                self._guarded(terms[1:], body)
+        else:
+            self._masked(self.narrowed(condition), terms[1:], body)
+
+    def _masked(self, mask: Mask, terms: Sequence[Expr], body: Body) -> None:
+        if terms or not _has_long_loop(body):
+            with self.under(mask):
+                self._guarded(terms, body)
+        else:
+            with self.function.when(self.ops.any(mask.lanes).ref), self.under(Mask(mask.lanes, nonempty=True)):
+                self.body(body)
+
+    # Loops
+
+    @contextmanager
+    def inside(self, loop: Loop | LaneLoop) -> Iterator[None]:
+        """The body of a loop, which sees what its earlier iterations wrote."""
+        outer, self.loop = self.loop, loop
+        self.memory.forget()
+        yield
+        self.loop = outer
+
+    def count(self, loop: For, start: Index, stop: Index) -> None:
+        """Run the iterations from `start` to `stop` in order."""
+        with self.function.count(self.indices.value(start).ref, self.indices.value(stop).ref) as run, self.inside(run):
+            self.variables[loop.var] = counter_index(run.counter, start.bound)
+            self.body(loop.body)
+
+    def _for(self, loop: For) -> None:
+        if loop.kind in (LoopKind.PARALLEL, LoopKind.THREAD):
+            self.spread(loop)
+            return
+        start, stop = self.index(loop.start), self.index(loop.stop)
+        is_literal = start.is_literal and stop.is_literal and start.lanes == stop.lanes == 1
+        extent = stop.constant - start.constant
+        if loop.kind is LoopKind.VECTORIZED and extent > 1:
+            self._vectorized(loop, extent)
+        elif is_literal and (loop.kind is LoopKind.UNROLLED or extent <= 1) and not _jumps(loop.body):
+            for iteration in range(start.constant, stop.constant):
+                self.variables[loop.var] = literal_index(iteration)
+                self.body(loop.body)
+        elif self.lanes > 1 and (start.lanes > 1 or stop.lanes > 1 or _jumps(loop.body)):
+            self._count_by_lanes(loop, start, stop)
+        else:
+            self.count(loop, start, stop)
+
+    def _while(self, loop: While) -> None:
+        def goes_on() -> Value:
+            self.known = {}
+            return self.value(loop.condition)
+
+        if self.lanes > 1:
+            self._repeat_by_lanes(goes_on, loop.body)
+            return
+        with self.function.loop() as run, self.inside(run):
+            self.function.jump_unless(goes_on().ref, run.done)
+            self.body(loop.body)
+
+    def jump(self, jump: Jump) -> None:
+        assert self.loop is not None
+        if isinstance(self.loop, Loop):
+            self.function.jump(self.loop.done if jump.kind == "break" else self.loop.next)
+            return
+        stays = self.ops.negate(self.mask.lanes)
+        for slot in [self.loop.in_iteration] + [self.loop.in_loop] * (jump.kind == "break"):
+            self._store_lanes(slot, self.ops.both(self._load_lanes(slot), stays))
+
+    # Loops in vector code
+
+    def _vectorized(self, loop: For, lanes: int) -> None:
+        outer, self.lanes = self.loop, lanes
+        self.variables[loop.var] = literal_index(*range(lanes))
+        self.loop = self._lane_loop() if _jumps(loop.body) else None
+        self.body(loop.body)
+        self.loop, self.lanes = outer, 1
+
+    def _count_by_lanes(self, loop: For, start: Index, stop: Index) -> None:
+        steps = self.function.alloca("i64")
+        self.function.store("i64", "0", steps)
+
+        def goes_on() -> Value:
+            taken = Value(INT64, self.function.load("i64", steps))
+            self.function.store("i64", self.ops.op("add", taken, 1).ref, steps)
+            counter = self.variables[loop.var] = self.indices.add(start, counter_index(taken.ref))
+            return self.indices.compare("lt", counter, stop)
+
+        self._repeat_by_lanes(goes_on, loop.body)
+
+    def _repeat_by_lanes(self, goes_on: Callable[[], Value], body: Body) -> None:
+        """Run `body` for the lanes that go on, until there are none."""
+        slots = self._lane_loop()
+        with self.function.loop() as run, self.inside(slots), self.under(Mask(self._load_lanes(slots.in_loop))):
+            running = self.ops.broadcast(self.narrowed(goes_on()).lanes, self.lanes)
+            self.function.jump_unless(self.ops.any(running).ref, run.done)
+            self._store_lanes(slots.in_loop, running)
+            self._store_lanes(slots.in_iteration, running)
+            self.mask = Mask(running, nonempty=True)
+            self.body(body)
+
+    def _lane_loop(self) -> LaneLoop:
+        slots = [self.function.alloca(vector_type("i1", self.lanes), max(self.lanes // 8, 1)) for _ in range(2)]
+        for slot in slots:
+            self._store_lanes(slot, self.mask.lanes)
+        return LaneLoop(*slots)
+
+    def _load_lanes(self, slot: str) -> Value:
+        return Value(BOOL, self.function.load(vector_type("i1", self.lanes), slot), self.lanes)
+
+    def _store_lanes(self, slot: str, lanes: Value) -> None:
+        wide = self.ops.broadcast(lanes, self.lanes)
+        self.function.store(wide.type, wide.ref, slot)
