@@ -1,6 +1,14 @@
 """Unique names, which double as the handles of blocks, loops and buffers."""
 
+import keyword
+import unicodedata
 from collections.abc import Iterable
+
+
+def identifier(text: str) -> str:
+    """The nearest name that Python accepts."""
+    name = "".join(char if f"_{char}".isidentifier() else "_" for char in unicodedata.normalize("NFKC", text))
+    return name if name.isidentifier() and not keyword.iskeyword(name) and name != "__debug__" else f"_{name}"
 
 
 class Names:

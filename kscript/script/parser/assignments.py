@@ -1,0 +1,150 @@
+"""Assignments to names, cells and tuples of them."""
+
+import ast
+from functools import partial
+
+from kscript.errors import KernelError
+from kscript.ir import promotion
+from kscript.ir.equality import equal
+from kscript.ir.nodes import Load, Reduce, Store
+from kscript.ir.promotion import Value
+from kscript.ir.traverse import subexpressions
+from kscript.script import functions
+from kscript.script.parser import calls, expressions, indexing, refusals, sums
+from kscript.script.parser.context import Context
+from kscript.script.parser.flow import Definition
+from kscript.script.parser.values import Array, ArrayType, as_array, as_number, as_scalar_type, describe
+
+
+def _store(context: Context, cell: Array, thing: object, target: ast.expr) -> None:
+    if cell.buffer in context.sizing:
+        raise KernelError(f"{cell.buffer.name} gives a temporary its size, so it cannot be written any more")
+    value = promotion.coerce(as_number(thing), cell.buffer.dtype)
+    context.emit(Store(cell.buffer, cell.leading, value, context.span(target)))
+
+
+def _assign_name(context: Context, target: ast.Name, thing: object) -> None:
+    before = context.frame.scope.get(target.id)
+    if isinstance(thing, Value) and isinstance(before, Definition) and isinstance(before.value, Array):
+        if before.value.buffer in context.parameters and not before.value.leading:
+            cell = "[i]" if before.value.shape else "[()]"
+            hint = f"To write into the array, assign to an element: {target.id}{cell} = ..."
+            raise context.error(f"this makes {target.id} a number, and leaves the array as it is", target, hint)
+    context.define(target.id, target, thing)
+
+
+def _may_change(context: Context, targets: list[ast.expr], thing: object) -> bool:
+    """Whether assigning to `targets` could change what `thing` evaluates to."""
+    if not isinstance(thing, Value) or not all(isinstance(target, ast.Name) for target in targets):
+        return bool(targets)
+    slots = (context.plan.get(context.key(target, ast.unparse(target))) for target in targets)
+    written = {slot.buffer for slot in slots if slot}
+    return any(isinstance(expr, Load) and expr.buffer in written for expr in subexpressions(thing.expr))
+
+
+def _unpack(context: Context, target: ast.Tuple | ast.List, thing: object) -> None:
+    if not isinstance(thing, tuple):
+        raise context.error(f"only a tuple can be unpacked, but this gets {describe(thing)}", target)
+    if len(thing) != len(target.elts):
+        raise context.error(f"{len(target.elts)} targets cannot take {len(thing)} values", target)
+    parts = [
+        context.settle(part, "saved", context.span(element))
+        if _may_change(context, target.elts[:position], part)
+        else part
+        for position, (element, part) in enumerate(zip(target.elts, thing, strict=True))
+    ]
+    for element, part in zip(target.elts, parts, strict=True):
+        assign(context, element, part)
+
+
+def assign(context: Context, target: ast.expr, thing: object) -> None:
+    match target:
+        case ast.Name():
+            _assign_name(context, target, thing)
+        case ast.Subscript():
+            thing, cell = context.in_order([lambda: thing, partial(indexing.cell, context, target)])
+            _store(context, as_array(cell), thing, target)
+        case ast.Tuple() | ast.List():
+            _unpack(context, target, thing)
+        case ast.Attribute():
+            raise context.error("a kernel cannot assign to an attribute", target, "Write the value into an array.")
+        case _:
+            raise refusals.unsupported(target)
+
+
+def _as_best_update(context: Context, target: ast.expr, value: ast.expr) -> bool:
+    """Emit `m[i] = ks.greatest(m[i], v)`, or the same on pairs, as a reduction. False if it is anything else."""
+    targets = target.elts if isinstance(target, ast.Tuple) else [target]
+    if not isinstance(value, ast.Call) or not isinstance(value.func, (ast.Name, ast.Attribute)):
+        return False
+    if len(value.args) != 2 or value.keywords or not all(isinstance(part, ast.Subscript) for part in targets):
+        return False
+    with context.nested() as effects:
+        callee = expressions.evaluate(context, value.func)
+        if callee is not functions.greatest and callee is not functions.least:
+            return False
+        sides = [side if isinstance(side, tuple) else (side,) for side in calls.arguments(context, value)[0]]
+        cells = tuple(indexing.cell(context, part).load(context.span(part)) for part in targets)
+    if effects or len(cells) > 2 or any(len(side) != len(cells) for side in sides):
+        return False
+    values = []
+    for cell, current, candidate in zip(cells, map(as_number, sides[0]), map(as_number, sides[1]), strict=True):
+        if not equal(cell, current.expr) or promotion.common_type(current, candidate) is not cell.dtype:
+            return False
+        values.append(promotion.coerce(candidate, cell.dtype))
+    inputs = subexpressions(*values, *(index for cell in cells for index in cell.indices))
+    if any(isinstance(expr, Load) and expr.buffer in [cell.buffer for cell in cells] for expr in inputs):
+        return False
+    context.emit(Reduce("greatest" if callee is functions.greatest else "least", cells, tuple(values)))
+    return True
+
+
+def _assignment(context: Context, targets: list[ast.expr], value: ast.expr) -> None:
+    first = targets[0]
+    if len(targets) == 1 and _as_best_update(context, first, value):
+        return
+    pairs = [(first, value)]
+    if isinstance(first, ast.Tuple) and isinstance(value, ast.Tuple):
+        pairs = list(zip(first.elts, value.elts, strict=False))
+    for target, part in pairs:
+        sums.find_totals(context, target, part)
+        if isinstance(target, ast.Name):
+            context.target_names[part] = (target.id,)
+        elif isinstance(target, (ast.Tuple, ast.List)):
+            context.target_names[part] = tuple(getattr(element, "id", "") for element in target.elts)
+    thing = expressions.evaluate(context, value)
+    if len(targets) > 1:
+        thing = context.settle(thing, "value", context.span(value))
+    for target in targets:
+        assign(context, target, thing)
+
+
+def plain(context: Context, stmt: ast.Assign) -> None:
+    _assignment(context, stmt.targets, stmt.value)
+
+
+def annotated(context: Context, stmt: ast.AnnAssign) -> None:
+    """A local with an element type keeps it: what is assigned later is cast."""
+    annotation = expressions.evaluate(context, stmt.annotation)
+    if isinstance(stmt.target, ast.Name) and not isinstance(annotation, ArrayType):
+        context.frame.declared[stmt.target.id] = as_scalar_type(annotation)
+    if stmt.value:
+        _assignment(context, [stmt.target], stmt.value)
+
+
+def augmented(context: Context, stmt: ast.AugAssign) -> None:
+    target = stmt.target
+    operation = ast.copy_location(ast.BinOp(target, stmt.op, stmt.value), stmt)
+    if isinstance(stmt.op, (ast.Add, ast.Sub)):
+        context.totals[operation] = 0
+    place = (
+        indexing.cell(context, target) if isinstance(target, ast.Subscript) else expressions.evaluate(context, target)
+    )
+    current = Value(place.load(context.span(target))) if isinstance(place, Array) and not place.shape else place
+    steps = [lambda: place, lambda: current, partial(expressions.evaluate, context, stmt.value)]
+    place, current, operand = context.in_order(steps)
+    result = expressions.arithmetic(context, operation, current, operand)
+    if isinstance(place, Array):
+        _store(context, place, result, target)
+    else:
+        assign(context, target, result)

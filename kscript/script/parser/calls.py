@@ -1,0 +1,259 @@
+"""Calls. A function is recognised by identity, so it may be imported under any name."""
+
+import ast
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from functools import cache, partial, reduce
+from types import FunctionType
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from kscript.errors import KernelError
+from kscript.ir import intrinsics, promotion
+from kscript.ir.dtypes import BFLOAT16, BOOL, FLOAT64
+from kscript.ir.nodes import Checked
+from kscript.ir.promotion import Operator, Value, literal
+from kscript.ir.reducers import REDUCERS
+from kscript.script import annotations, functions
+from kscript.script.annotations import ElementType
+from kscript.script.parser import blocks, expressions, indexing, inlining, loops, temporaries
+from kscript.script.parser.context import Context
+from kscript.script.parser.values import (
+    Array,
+    ArrayType,
+    Conversion,
+    as_constant,
+    as_element_type,
+    as_integer,
+    as_number,
+    describe,
+    weak,
+)
+
+# A handler takes the context, the call's node, and then the call's own arguments, evaluated.
+Handler: TypeAlias = Callable[..., object]
+
+_NUMPY_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
+_NUMPY_OPERATORS: dict[str, Operator] = {
+    **{"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "floor_divide": "floordiv", "mod": "mod"},
+    **{"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor", "left_shift": "shl", "right_shift": "shr"},
+}
+
+
+def _numbers(node: ast.Call, args: tuple[object, ...], count: int) -> list[Value]:
+    if len(args) != count:
+        raise KernelError(f"{ast.unparse(node.func)} takes {count} argument{'s' * (count > 1)}, but gets {len(args)}")
+    return [as_number(arg) for arg in args]
+
+
+def _math(name: str, context: Context, node: ast.Call, /, *args: object) -> Value:
+    values = _numbers(node, args, intrinsics.MATH.get(name) or intrinsics.PRIMITIVES[name])
+    result = context.compute(partial(promotion.math, name), *values)
+    constants = [value.constant for value in values]
+    if None in constants:
+        return result
+    if hasattr(functions, name):
+        return literal(getattr(functions, name)(*constants))
+    return literal(float(getattr(np, name)(*constants)))
+
+
+def _float_math(name: str, context: Context, node: ast.Call, /, *args: object) -> Value:
+    values = [as_number(arg) for arg in args]
+    if values and not promotion.common_type(*values).is_float:
+        values = [promotion.cast(value, FLOAT64, value.weak) for value in values]
+    return _math(name, context, node, *values)
+
+
+def _operator(op: Operator, context: Context, node: ast.Call, /, *args: object) -> Value:
+    return context.compute(partial(promotion.binary, op), *_numbers(node, args, 2))
+
+
+def _extreme(op: Literal["min", "max"], context: Context, node: ast.Call, /, *args: object) -> Value:
+    args = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
+    if not args or (len(args) == 1 and isinstance(args[0], Array)):
+        raise KernelError(f"{op} takes two or more numbers", hint=f"Over an array, write a loop: m = {op}(m, x[i]).")
+    return reduce(partial(promotion.binary, op), map(as_number, args))
+
+
+def _whole(rounding: Literal["floor", "ceil", "trunc", "rint"], _: Context, node: ast.Call, /, *args: object) -> Value:
+    return promotion.whole(rounding, *_numbers(node, args, 1))
+
+
+def _float(_: Context, node: ast.Call, value: object, /) -> Value:
+    if not isinstance(value, str):
+        return promotion.cast(as_number(value), FLOAT64, weak=True)
+    try:
+        return literal(float(value))
+    except ValueError:
+        raise KernelError(f"{value!r} is not a number") from None
+
+
+def _bool(_: Context, node: ast.Call, value: object, /) -> Value:
+    return promotion.cast(promotion.truth(as_number(value)), BOOL, weak=True)
+
+
+def _cast(_: Context, node: ast.Call, x: object, dtype: object) -> Value:
+    return promotion.cast(as_number(x), as_element_type(dtype))
+
+
+def _length(_: Context, node: ast.Call, thing: object, /) -> Value:
+    if isinstance(thing, tuple):
+        return literal(len(thing))
+    if not isinstance(thing, Array) or not thing.shape:
+        raise KernelError(f"{describe(thing)} has no length")
+    return weak(thing.shape[0])
+
+
+def _divmod(context: Context, node: ast.Call, /, *args: object) -> tuple[Value, Value]:
+    return _operator("floordiv", context, node, *args), _operator("mod", context, node, *args)
+
+
+def _square(_: Context, node: ast.Call, value: object, /) -> Value:
+    return promotion.binary("pow", as_number(value), literal(2))
+
+
+def _clip(context: Context, node: ast.Call, value: object, low: object, high: object, /) -> Value:
+    return _extreme("min", context, node, _extreme("max", context, node, value, low), high)
+
+
+def _is_finite(context: Context, node: ast.Call, value: object, /) -> Value:
+    return promotion.compare("lt", _float_math("abs", context, node, value), literal(math.inf))
+
+
+def _limits(kind: Callable[[Any], object], _: Context, node: ast.Call, dtype: object, /) -> object:
+    element = as_element_type(dtype)
+    if element is BOOL or element is BFLOAT16 or element.is_float != (kind is np.finfo):
+        raise KernelError(f"{ast.unparse(node.func)} does not describe {element}")
+    return kind(element.numpy)
+
+
+def _buffer_type(_: Context, node: ast.Call, shape: object, dtype: object = "float32") -> ArrayType:
+    return indexing.array_type(shape, as_element_type(dtype))
+
+
+def _checked(context: Context, node: ast.Call, value: object, size: object, from_end: object = None) -> Value:
+    wraps = from_end is not None and bool(as_constant(from_end, "from_end"))
+    index = as_integer(value, "an index")
+    return weak(Checked(index, as_integer(size, "a size"), wraps, "ks.checked", context.span(node)))
+
+
+def _best(reducer: str, _: Context, node: ast.Call, best: object, candidate: object) -> object:
+    paired = isinstance(best, tuple)
+    sides = [side if isinstance(side, tuple) else (side,) for side in (best, candidate)]
+    if paired != isinstance(candidate, tuple) or any(len(side) != 1 + paired for side in sides):
+        raise KernelError(f"ks.{reducer} takes two numbers, or two (value, index) pairs")
+    columns = [[as_number(part) for part in column] for column in zip(*sides, strict=True)]
+    rows = [[promotion.coerce(column[row], promotion.common_type(*column)) for column in columns] for row in (0, 1)]
+    results = [
+        Value(expr, column[0].weak and column[1].weak)
+        for expr, column in zip(REDUCERS[reducer].combine(*rows), columns, strict=True)
+    ]
+    return tuple(results) if paired else results[0]
+
+
+def _math_handlers() -> dict[object, Handler]:
+    handlers: dict[object, Handler] = {}
+    for name in (*intrinsics.MATH, *intrinsics.PRIMITIVES):
+        for owner, alias in ((functions, name), (math, name), (np, _NUMPY_NAMES.get(name, name))):
+            if alias in vars(owner):
+                handlers[getattr(owner, alias)] = partial(_math, name)
+    handlers |= {abs: handlers[np.abs], np.round: handlers[np.rint], np.around: handlers[np.rint]}
+    handlers |= dict.fromkeys((math.fabs, np.fabs), partial(_float_math, "abs"))
+    handlers |= dict.fromkeys((math.pow, np.float_power), partial(_float_math, "pow"))
+    handlers |= dict.fromkeys((math.isfinite, np.isfinite), _is_finite)
+    handlers |= dict.fromkeys((min, functions.min, np.minimum), partial(_extreme, "min"))
+    handlers |= dict.fromkeys((max, functions.max, np.maximum), partial(_extreme, "max"))
+    handlers |= {getattr(np, name): partial(_operator, op) for name, op in _NUMPY_OPERATORS.items()}
+    return handlers | {pow: partial(_operator, "pow"), divmod: _divmod, np.square: _square, np.clip: _clip}
+
+
+@cache
+def _handlers() -> Mapping[int, Handler]:
+    handlers: dict[object, Handler] = {
+        **_math_handlers(),
+        **dict.fromkeys((int, math.trunc), partial(_whole, "trunc")),
+        math.floor: partial(_whole, "floor"),
+        math.ceil: partial(_whole, "ceil"),
+        round: partial(_whole, "rint"),
+        float: _float,
+        bool: _bool,
+        len: _length,
+        np.iinfo: partial(_limits, np.iinfo),
+        np.finfo: partial(_limits, np.finfo),
+        annotations.Buffer: _buffer_type,
+        functions.cast: _cast,
+        functions.checked: _checked,
+        functions.greatest: partial(_best, "greatest"),
+        functions.least: partial(_best, "least"),
+        **temporaries.HANDLERS,
+        **blocks.HANDLERS,
+    }
+    return {id(function): handler for function, handler in handlers.items()}
+
+
+def arguments(context: Context, node: ast.Call) -> tuple[list[object], dict[str, object]]:
+    for keyword in node.keywords:
+        if keyword.arg is None:
+            raise context.error("a kernel cannot hold `**`", keyword.value, hint="Name each argument.")
+    things = expressions.evaluate_all(context, [*node.args, *(keyword.value for keyword in node.keywords)])
+    count = len(things) - len(node.keywords)
+    return things[:count], {str(word.arg): thing for word, thing in zip(node.keywords, things[count:], strict=True)}
+
+
+def apply(handler: Callable[..., Any], context: Context, node: ast.Call) -> Any:
+    args, keywords = arguments(context, node)
+    try:
+        return handler(context, node, *args, **keywords)
+    except TypeError:
+        try:
+            inspect.signature(handler).bind(context, node, *args, **keywords)
+        except TypeError as mismatch:
+            raise context.error(f"in this call of {ast.unparse(node.func)}: {mismatch}", node) from None
+        raise
+
+
+def _converter(callee: object) -> Handler | None:
+    if isinstance(callee, Conversion):
+        return lambda context, node, dtype: _cast(context, node, callee.value, dtype)
+    if isinstance(callee, ElementType) or (isinstance(callee, type) and issubclass(callee, np.generic)):
+        return lambda context, node, value, /: _cast(
+            context, node, _float(context, node, value) if isinstance(value, str) else value, callee
+        )
+    return None
+
+
+def _refusal(callee: object, name: str) -> KernelError:
+    if loops.is_iterator(callee):
+        return KernelError(f"{name}(...) belongs at the head of a loop", hint=f"Write `for i in {name}(...):`.")
+    if callee is functions.block or callee is functions.init:
+        return KernelError(f"{name}(...) opens a block of statements", hint=f"Write `with {name}(...):`.")
+    if callee is print:
+        return KernelError("a kernel cannot print", hint="Write the value into an array, and print that.")
+    if callee is annotations.sizes:
+        return KernelError("sizes are declared outside the kernel", hint="Move this line above the function.")
+    if isinstance(callee, FunctionType) and not callee.__module__.startswith("numpy"):
+        return KernelError(f"{name} is a plain Python function", hint="Decorate it with @ks.inline to call it here.")
+    if not callable(callee):
+        return KernelError(f"{name} is {describe(callee)}, which cannot be called")
+    return KernelError(
+        f"a kernel cannot call {name}",
+        hint="Write it as loops over elements. A kernel may call the math functions of ks, casts, @ks.inline helpers "
+        "and other kernels.",
+    )
+
+
+def call(context: Context, node: ast.Call) -> object:
+    callee = expressions.evaluate(context, node.func)
+    if handler := _handlers().get(id(callee)) or _converter(callee):
+        return apply(handler, context, node)
+    if callee is functions.if_then_else or callee is np.where:
+        if len(node.args) != 3 or node.keywords:
+            raise KernelError(f"{ast.unparse(node.func)} takes a condition and two values, by position")
+        return expressions.conditional(context, *node.args)
+    if declare := blocks.DECLARATIONS.get(id(callee)):
+        return declare(context, node)
+    if inlining.can_inline(callee):
+        return inlining.call(context, node, callee)
+    raise _refusal(callee, ast.unparse(node.func))

@@ -1,0 +1,290 @@
+"""Python expressions: names, operators and the lazy conditionals."""
+
+import ast
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import ModuleType
+
+import numpy as np
+
+from kscript.errors import KernelError
+from kscript.ir import promotion
+from kscript.ir.build import ONE
+from kscript.ir.dtypes import BOOL
+from kscript.ir.limits import MAX_EXPRESSION_DEPTH
+from kscript.ir.nodes import CompareOp, Const, Expr, If, Load, Store, Var
+from kscript.ir.promotion import Operator, Value, literal
+from kscript.ir.scalars import convert_number
+from kscript.script import annotations
+from kscript.script.annotations import ElementType, Size, SizeFormula
+from kscript.script.parser import calls, indexing, refusals, sums
+from kscript.script.parser.context import Context, too_deep
+from kscript.script.parser.values import Array, ArrayType, Conversion, as_element_type, as_number, describe, weak
+
+_OPERATORS: dict[type[ast.operator], Operator] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
+    **{ast.Pow: "pow", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.LShift: "shl", ast.RShift: "shr"},
+}
+_SIZE_OPERATORS: dict[str, Operator] = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv", "%": "mod"}
+_COMPARISONS: dict[type[ast.cmpop], CompareOp] = {
+    **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
+}
+
+
+def evaluate(context: Context, node: ast.expr) -> object:
+    """What `node` stands for. The statements that must run first are emitted."""
+    context.expression_depth += 1
+    try:
+        if context.expression_depth > MAX_EXPRESSION_DEPTH:
+            raise too_deep()
+        return _evaluate(context, node)
+    except KernelError as error:
+        context.locate(error, node)
+        raise
+    finally:
+        context.expression_depth -= 1
+
+
+def _evaluate(context: Context, node: ast.expr) -> object:
+    match node:
+        case ast.Name():
+            return _name(context, node)
+        case ast.Constant():
+            return lift(context, node.value)
+        case ast.Subscript():
+            return indexing.subscript(context, node)
+        case ast.BinOp():
+            return arithmetic(context, node, *evaluate_all(context, (node.left, node.right)))
+        case ast.Attribute():
+            return _attribute(context, node)
+        case ast.Call():
+            return calls.call(context, node)
+        case ast.Tuple() | ast.List():
+            return tuple(evaluate_all(context, node.elts))
+        case ast.Compare():
+            return _comparisons(context, evaluate(context, node.left), node.ops, node.comparators)
+        case ast.UnaryOp():
+            return _unary(context, node)
+        case ast.BoolOp():
+            return _logical(context, node.op, node.values, number)
+        case ast.IfExp():
+            return conditional(context, node.test, node.body, node.orelse)
+    raise refusals.unsupported(node)
+
+
+def evaluate_all(context: Context, nodes: Sequence[ast.expr]) -> list[object]:
+    """Several expressions from left to right, with `*tuple` spread out."""
+    steps = [partial(evaluate, context, node.value if isinstance(node, ast.Starred) else node) for node in nodes]
+    results: list[object] = []
+    for node, thing in zip(nodes, context.in_order(steps), strict=True):
+        if not isinstance(node, ast.Starred):
+            results.append(thing)
+        elif isinstance(thing, tuple):
+            context.spend(len(thing))
+            results += thing
+        else:
+            raise context.error(f"`*` spreads a tuple, but this is {describe(thing)}", node)
+    return results
+
+
+def _as_number(context: Context, thing: object, node: ast.expr) -> Value:
+    try:
+        return as_number(thing)
+    except KernelError as error:
+        context.locate(error, node)
+        raise
+
+
+def number(context: Context, node: ast.expr) -> Value:
+    return _as_number(context, evaluate(context, node), node)
+
+
+def condition(context: Context, node: ast.expr) -> Value:
+    """Whether `node` is true. A weak constant is known now, and the code that it rules out is not translated."""
+    if isinstance(node, ast.BoolOp):
+        return _logical(context, node.op, node.values, condition)
+    thing = evaluate(context, node)
+    if thing is None or isinstance(thing, (str, tuple)):
+        return literal(bool(thing))
+    return promotion.truth(_as_number(context, thing, node))
+
+
+def lift(context: Context, thing: object) -> object:
+    """A Python object from outside the kernel, as the kernel sees it."""
+    match thing:
+        case np.generic() if not isinstance(thing, str):
+            dtype = as_element_type(thing.dtype)
+            return Value(Const(convert_number(thing.item(), dtype), dtype))
+        case int() | float():
+            return literal(thing)
+        case Size(name):
+            return weak(_size(context, name))
+        case SizeFormula(op, left, right):
+            return promotion.binary(_SIZE_OPERATORS[op], *(as_number(lift(context, side)) for side in (left, right)))
+        case annotations.Buffer():
+            return indexing.array_type(lift(context, thing.shape), thing.dtype)
+        case tuple() | list() if not hasattr(thing, "_fields"):
+            context.spend(len(thing))
+            return tuple(lift(context, part) for part in thing)
+        case np.ndarray():
+            raise KernelError(
+                "a kernel cannot capture an array", hint="Pass it as a parameter, or make a small table a tuple."
+            )
+        case complex():
+            raise KernelError("there are no complex numbers in a kernel", hint="Keep the two parts in two floats.")
+    return thing
+
+
+def _size(context: Context, name: str) -> Expr:
+    sizes = context.frame.sizes
+    if name not in sizes:
+        if not context.frame.in_signature:
+            raise KernelError(
+                f"no parameter has the size {name} in its shape, so a call cannot tell its value",
+                hint=f"Use it in a parameter's shape, or pass it as a scalar: `{name}: int`.",
+            )
+        sizes[name] = Var(name, role="size")
+    return sizes[name]
+
+
+def _name(context: Context, node: ast.Name) -> object:
+    frame = context.frame
+    if binding := frame.scope.get(node.id):
+        return context.read(binding, node)
+    if node.id in frame.local_names:
+        raise KernelError(f"{node.id} is read before it is assigned")
+    if node.id not in frame.source.names:
+        raise refusals.unknown_name(node.id, [*frame.scope, *frame.source.names], frame.in_signature)
+    return lift(context, frame.source.names[node.id])
+
+
+def _attribute(context: Context, node: ast.Attribute) -> object:
+    owner = evaluate(context, node.value)
+    match owner, node.attr:
+        case Array(), "shape":
+            return tuple(map(weak, owner.shape))
+        case Array(), "ndim":
+            return literal(len(owner.shape))
+        case Array(), "size":
+            count = weak(owner.shape[0] if owner.shape else ONE)
+            for size in owner.shape[1:]:
+                count = promotion.binary("mul", count, weak(size))
+            return count
+        case Array(), "dtype":
+            return ElementType(owner.buffer.dtype)
+        case Value(), "dtype":
+            return ElementType(owner.dtype)
+        case Value(), "astype":
+            return Conversion(owner)
+        case ElementType(), "type":
+            return owner
+        case Array() | Value() | ArrayType() | tuple(), _:
+            hint = "Arrays have shape, ndim, size and dtype. Write anything else as loops over their elements."
+            raise KernelError(f"in a kernel, {describe(owner)} has no attribute {node.attr}", hint=hint)
+    if node.attr.startswith("__") or not hasattr(owner, node.attr):
+        choices = list(vars(owner)) if isinstance(owner, (ModuleType, type)) else []
+        raise refusals.unknown_attribute(ast.unparse(node.value), node.attr, choices)
+    return lift(context, getattr(owner, node.attr))
+
+
+def arithmetic(context: Context, node: ast.BinOp, left: object, right: object) -> object:
+    op = _OPERATORS.get(type(node.op))
+    if op is None:
+        raise KernelError("`@` is not available in a kernel", hint="Write the product as loops, or call a kernel.")
+    if op == "add" and isinstance(left, tuple) and isinstance(right, tuple):
+        context.spend(len(left) + len(right))
+        return left + right
+    sides = [_as_number(context, left, node.left), _as_number(context, right, node.right)]
+    if node in context.totals:
+        sums.safeguard(context, node, sides)
+    return context.compute(partial(promotion.binary, op), *sides)
+
+
+def _unary(context: Context, node: ast.UnaryOp) -> Value:
+    if isinstance(node.op, ast.Not):
+        return promotion.logical_not(condition(context, node.operand))
+    value = number(context, node.operand)
+    if isinstance(node.op, ast.UAdd):
+        return value
+    return promotion.negative(value) if isinstance(node.op, ast.USub) else promotion.invert(value)
+
+
+def choose(context: Context, test: Value, then: Callable[[], object], otherwise: Callable[[], object]) -> object:
+    """Evaluate only the side that `test` picks."""
+    if test.constant is not None:
+        return then() if test.constant else otherwise()
+    with context.nested() as then_body:
+        first = as_number(then())
+    with context.nested() as otherwise_body:
+        second = as_number(otherwise())
+    chosen = promotion.select(test, first, second)
+    if not then_body and not otherwise_body:
+        return chosen
+    buffer = context.new_scalar("chosen", chosen.dtype)
+    for body, value in ((then_body, first), (otherwise_body, second)):
+        with context.nested() as store:
+            context.emit(Store(buffer, (), promotion.coerce(value, chosen.dtype)))
+        body += store
+    context.emit(If(test.expr, tuple(then_body), tuple(otherwise_body)))
+    return Value(Load(buffer, ()), chosen.weak)
+
+
+def conditional(context: Context, test: ast.expr, then: ast.expr, otherwise: ast.expr) -> object:
+    sides = (partial(evaluate, context, side) for side in (then, otherwise))
+    return choose(context, condition(context, test), *sides)
+
+
+def _short_circuit(context: Context, op: ast.boolop, first: Value, rest: Callable[[], object]) -> Value:
+    is_and = isinstance(op, ast.And)
+    decided = Value(Const(not is_and, BOOL), first.weak) if first.dtype is BOOL else first
+    sides = (rest, lambda: decided) if is_and else (lambda: decided, rest)
+    return as_number(choose(context, promotion.truth(first), *sides))
+
+
+def _logical(
+    context: Context, op: ast.boolop, nodes: Sequence[ast.expr], operand: Callable[[Context, ast.expr], Value]
+) -> Value:
+    if len(nodes) > MAX_EXPRESSION_DEPTH:
+        raise too_deep()
+    first = operand(context, nodes[0])
+    if len(nodes) == 1:
+        return first
+    return _short_circuit(context, op, first, lambda: _logical(context, op, nodes[1:], operand))
+
+
+def _comparisons(context: Context, left: object, ops: Sequence[ast.cmpop], nodes: Sequence[ast.expr]) -> Value:
+    if len(nodes) > MAX_EXPRESSION_DEPTH:
+        raise too_deep()
+    left, right = context.in_order([lambda: left, partial(evaluate, context, nodes[0])])
+    first = _compare(context, ops[0], left, right)
+    if len(ops) == 1:
+        return first
+    return _short_circuit(context, ast.And(), first, lambda: _comparisons(context, right, ops[1:], nodes[1:]))
+
+
+def _any(context: Context, tests: Sequence[Callable[[], Value]]) -> Value:
+    if len(tests) > MAX_EXPRESSION_DEPTH:
+        raise too_deep()
+    if len(tests) < 2:
+        return tests[0]() if tests else literal(False)
+    return _short_circuit(context, ast.Or(), tests[0](), lambda: _any(context, tests[1:]))
+
+
+def _compare(context: Context, op: ast.cmpop, left: object, right: object) -> Value:
+    match op:
+        case ast.Is() | ast.IsNot() if not (isinstance(left, Value) and isinstance(right, Value)):
+            return literal((left == right) == isinstance(op, ast.Is))
+        case ast.In() | ast.NotIn() if isinstance(right, tuple):
+            found = _any(context, [partial(_compare, context, ast.Eq(), left, option) for option in right])
+            return found if isinstance(op, ast.In) else promotion.logical_not(found)
+        case ast.Is() | ast.IsNot() | ast.In() | ast.NotIn():
+            raise KernelError("`is` compares with None, and `in` looks in a tuple", hint="Use `==`, or write a loop.")
+        case ast.Eq() | ast.NotEq() if isinstance(left, tuple) and isinstance(right, tuple):
+            tests = [partial(_compare, context, ast.NotEq(), *pair) for pair in zip(left, right, strict=False)]
+            differ = _any(context, tests) if len(left) == len(right) else literal(True)
+            return differ if isinstance(op, ast.NotEq) else promotion.logical_not(differ)
+        case ast.Eq() | ast.NotEq() if isinstance(left, ElementType) or isinstance(right, ElementType):
+            return literal((as_element_type(left) is as_element_type(right)) == isinstance(op, ast.Eq))
+        case ast.Eq() | ast.NotEq() if not isinstance(left, (Value, Array)) and not isinstance(right, (Value, Array)):
+            return literal((left == right) == isinstance(op, ast.Eq))
+    return promotion.compare(_COMPARISONS[type(op)], as_number(left), as_number(right))

@@ -1,0 +1,179 @@
+"""Statement lists, branches, checks and returns."""
+
+import ast
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from kscript.errors import KernelError
+from kscript.ir.build import FALSE, negate
+from kscript.ir.limits import MAX_STATEMENT_DEPTH
+from kscript.ir.nodes import Assert, If
+from kscript.ir.promotion import Value
+from kscript.script.parser import assignments, blocks, expressions, loops, refusals
+from kscript.script.parser.context import Context, OpenBlock
+from kscript.script.parser.flow import assigned_names, merge_scopes
+from kscript.script.parser.jumps import resolve_jumps
+
+_FAILURES: dict[type, Literal["assert", "size", "value"]] = {
+    AssertionError: "assert",
+    IndexError: "size",
+    ValueError: "value",
+}
+
+
+def translate(context: Context, body: Sequence[ast.stmt]) -> None:
+    for stmt in body:
+        if not context.frame.reachable:
+            return
+        try:
+            context.spend(1)
+            _statement(context, stmt)
+        except KernelError as error:
+            context.locate(error, stmt)
+            raise
+
+
+def check_nesting(levels: int) -> None:
+    if levels > MAX_STATEMENT_DEPTH:
+        raise KernelError(f"loops, branches and blocks nest more than {MAX_STATEMENT_DEPTH} deep here")
+
+
+def _statement(context: Context, stmt: ast.stmt) -> None:
+    check_nesting(context.depth)
+    match stmt:
+        case ast.Assign():
+            assignments.plain(context, stmt)
+        case ast.For():
+            loops.for_loop(context, stmt)
+        case ast.AugAssign():
+            assignments.augmented(context, stmt)
+        case ast.If():
+            _branch(context, stmt)
+        case ast.With():
+            blocks.with_statement(context, stmt)
+        case ast.AnnAssign():
+            assignments.annotated(context, stmt)
+        case ast.While():
+            loops.while_loop(context, stmt)
+        case ast.Break() | ast.Continue():
+            loops.jump(context, stmt)
+        case ast.Return():
+            _return(context, stmt)
+        case ast.Assert():
+            _assert(context, stmt)
+        case ast.Raise():
+            _raise(context, stmt)
+        case ast.Pass() | ast.Expr(ast.Constant()):
+            pass
+        case ast.Expr(value):
+            effects = len(context.body)
+            if isinstance(expressions.evaluate(context, value), Value) and len(context.body) == effects:
+                raise KernelError("this value is not used", hint="Assign it to a local or to an element of an array.")
+        case _:
+            raise refusals.unsupported(stmt)
+
+
+def _branch(context: Context, stmt: ast.If) -> None:
+    test = expressions.condition(context, stmt.test)
+    if test.constant is not None:
+        translate(context, stmt.body if test.constant else stmt.orelse)
+        return
+    frame = context.frame
+    before, bodies, ends = frame.scope, [], []
+    chained = len(stmt.orelse) == 1 and isinstance(stmt.orelse[0], ast.If)
+    for side in (stmt.body, stmt.orelse):
+        frame.scope, frame.reachable = dict(before), True
+        with context.nested(0 if chained and side is stmt.orelse and context.depth else 1) as body:
+            translate(context, side)
+        bodies.append(tuple(body))
+        ends += [frame.scope] if frame.reachable else []
+    frame.scope, frame.reachable = merge_scopes(context.key(stmt), ends or [before]), bool(ends)
+    match bodies:
+        case [(Assert() as failure,), ()] if isinstance(stmt.body[0], ast.Raise):
+            context.require(replace(failure, condition=negate(test.expr), span=context.span(stmt.test)))
+        case [then, otherwise]:
+            context.emit(If(test.expr, then, otherwise))
+
+
+def _message(context: Context, node: ast.expr) -> str:
+    if isinstance(node, (ast.Constant, ast.Name)):
+        with context.nested():
+            if isinstance(text := expressions.evaluate(context, node), str):
+                return text
+    return ast.unparse(node)
+
+
+def _assert(context: Context, stmt: ast.Assert) -> None:
+    test = expressions.condition(context, stmt.test)
+    if not test.constant:
+        message = _message(context, stmt.msg) if stmt.msg else ast.unparse(stmt.test)
+        context.require(Assert(test.expr, message, span=context.span(stmt.test)))
+
+
+def _raise(context: Context, stmt: ast.Raise) -> None:
+    error, args = (stmt.exc.func, stmt.exc.args) if isinstance(stmt.exc, ast.Call) else (stmt.exc, [])
+    kind = error and expressions.evaluate(context, error)
+    if not isinstance(kind, type) or kind not in _FAILURES:
+        raise KernelError("a kernel can raise only ValueError, IndexError and AssertionError")
+    context.require(Assert(FALSE, _message(context, args[0]) if args else "", _FAILURES[kind], span=context.span(stmt)))
+    context.frame.reachable = False
+
+
+def _hold_result(context: Context, stmt: ast.Return, thing: object, name: str) -> object:
+    """Assign each part of a result to a hidden local, and give the same outline with their names in its place."""
+    if isinstance(thing, tuple):
+        return tuple(_hold_result(context, stmt, part, f"{name}_{n}") for n, part in enumerate(thing))
+    if thing is not None:
+        context.define(name, stmt, thing)
+        return name
+    return None
+
+
+def _read_result(context: Context, outline: object) -> object:
+    if isinstance(outline, tuple):
+        return tuple(_read_result(context, part) for part in outline)
+    return context.read(context.frame.scope[outline], context.frame.source.tree) if isinstance(outline, str) else None
+
+
+def _return(context: Context, stmt: ast.Return) -> None:
+    frame = context.frame
+    for outer in frame.enclosing:
+        if isinstance(outer, OpenBlock) or outer.marked:
+            what = "a block" if isinstance(outer, OpenBlock) else f"a {outer.marked} loop"
+            raise KernelError(f"a return cannot leave {what}", hint="Keep the value in a local, and return it after.")
+    thing = stmt.value and expressions.evaluate(context, stmt.value)
+    name = f"{frame.source.name}_result"
+    while name in frame.local_names:
+        name += "_"
+    outline = _hold_result(context, stmt, thing, name)
+    frame.exits.append((frame.scope, outline, context.span(stmt)))
+    context.emit(frame.leave)
+    frame.reachable = False
+
+
+def function_body(context: Context) -> object:
+    """Translate the current frame's function, whose parameters are bound, and give what it returns."""
+    frame, start = context.frame, len(context.body)
+    tree = frame.source.tree
+    frame.local_names = frozenset((*frame.scope, *assigned_names(tree.body)))
+    *leading, last = tree.body
+    translate(context, leading)
+    if isinstance(last, ast.Return) and frame.reachable and not frame.exits:
+        return last.value and expressions.evaluate(context, last.value)
+    translate(context, [last])
+    if not frame.exits:
+        return None
+    scopes = [scope for scope, _, _ in frame.exits]
+    _, outline, first = frame.exits[0]
+    for _, other, span in frame.exits:
+        if other != outline:
+            raise KernelError(f"{tree.name} must return the same number of values on every path", first, span)
+    if frame.reachable and outline is not None:
+        raise KernelError(
+            f"{tree.name} returns a value here, but can also end without one", first, hint="Add a return."
+        )
+    context.body[start:] = resolve_jumps(context, context.body[start:], frame.leave, "returned")
+    results = [{name: scope[name] for name in scope if name not in frame.local_names} for scope in scopes]
+    frame.scope = merge_scopes(context.key(tree), results, always=results[0])
+    return _read_result(context, outline)
