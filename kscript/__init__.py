@@ -1,3 +1,82 @@
 """A kernel language with proved schedules, compiled through LLVM."""
 
+import importlib as _importlib
+import typing as _typing
+
+from kscript.driver.kernel import Kernel, kernel, parse
+from kscript.errors import DeviceError, Error, FormatError, KernelError, ScheduleError
+from kscript.script import functions as _functions
+from kscript.script.annotations import (
+    Buffer,
+    bfloat16,
+    bool_,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    sizes,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
 from kscript.script.functions import *  # noqa: F403
+
+__version__ = "0.1.0"
+
+# These are imported on first use. The block below repeats them for editors and type checkers.
+_LAZY = {
+    "Compiled": "driver.compiled",
+    "Schedule": "driver.schedule",
+    "Target": "target",
+    "Trace": "driver.schedule",
+    "auto_schedule": "driver.schedule",
+    "benchmark": "driver.benchmark",
+    "build": "driver.build",
+    "get_num_threads": "driver.threads",
+    "lower": "driver.build",
+    "set_num_threads": "driver.threads",
+}
+_SUBPACKAGES = ("te", "testing")
+
+if _typing.TYPE_CHECKING:
+    from kscript import te as te
+    from kscript import testing as testing
+    from kscript.driver.benchmark import benchmark as benchmark
+    from kscript.driver.build import build as build
+    from kscript.driver.build import lower as lower
+    from kscript.driver.compiled import Compiled as Compiled
+    from kscript.driver.schedule import Schedule as Schedule
+    from kscript.driver.schedule import Trace as Trace
+    from kscript.driver.schedule import auto_schedule as auto_schedule
+    from kscript.driver.threads import get_num_threads as get_num_threads
+    from kscript.driver.threads import set_num_threads as set_num_threads
+    from kscript.target import Target as Target
+
+__all__ = [
+    "Buffer", "DeviceError", "Error", "FormatError", "Kernel", "KernelError", "ScheduleError", "bfloat16", "bool_",
+    "float16", "float32", "float64", "int8", "int16", "int32", "int64", "kernel", "parse", "sizes", "uint8", "uint16",
+    "uint32", "uint64",
+]  # fmt: skip
+__all__ += [*_functions.__all__, *_LAZY]
+
+# A package's first import binds its name here, where it would hide the function of that name.
+for _name in ("lower",):
+    _importlib.import_module(f"kscript.{_name}")
+    del globals()[_name]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name in _SUBPACKAGES:
+        return _importlib.import_module(f"kscript.{name}")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'kscript' has no attribute {name!r}", name=name)
+    globals()[name] = getattr(_importlib.import_module(f"kscript.{_LAZY[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBPACKAGES]

@@ -10,6 +10,10 @@ _AVX512_CPUS = (
     "rocketlake", "sapphirerapids", "emeraldrapids", "graniterapids", "znver4", "znver5",
 )  # fmt: skip
 _AVX2_CPUS = ("x86-64-v3", "haswell", "broadwell", "skylake", "alderlake", "raptorlake", "znver1", "znver2", "znver3")
+_V2 = ("cx16", "popcnt", "sahf", "sse4.2")
+_V3 = (*_V2, "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+_LEVELS = {"": (), "generic": (), "x86-64": (), "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +41,15 @@ class Target:
 
     def has(self, feature: str) -> bool:
         return f"+{feature}," in self.features + ","
+
+    @property
+    def runs_here(self) -> bool:
+        """Whether this machine has every instruction that the code may use."""
+        host = Target()
+        wanted = [feature[1:] for feature in self.features.split(",") if feature.startswith("+")]
+        if self.triple != host.triple or self.cpu not in (host.cpu, *_LEVELS):
+            return False
+        return all(map(host.has, (*wanted, *_LEVELS.get(self.cpu, ()))))
 
     @property
     def vector_bytes(self) -> int:

@@ -1,1 +1,1 @@
-"""Running on this machine: JIT, native call entry and thread pool."""
+"""The CPU back end: loading machine code, the entry from Python, and the thread pool and allocator behind kernels."""

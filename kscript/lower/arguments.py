@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
-from kscript.errors import KernelError
+from kscript.errors import KernelError, Span
 from kscript.ir.build import ONE, ZERO, is_const
 from kscript.ir.dtypes import FLOAT64
 from kscript.ir.nodes import (
@@ -113,7 +113,7 @@ def solve_sizes(function: Function) -> list[Solution]:
     return list(solved.values())
 
 
-def check_sizes_are_determined(function: Function) -> None:
+def check_sizes_are_determined(function: Function, span: Span | None = None) -> None:
     """Refuse a kernel that uses a size which no call could supply."""
     statements = (*function.requires, *function.body)
     allocated = (allocation.buffer for allocation in find(Allocate, function.body))
@@ -126,6 +126,7 @@ def check_sizes_are_determined(function: Function) -> None:
             name = size.name
             raise KernelError(
                 f"the size {name} of {function.name} cannot be determined from the shapes of its arguments",
+                span,
                 hint=f"Give some parameter an axis such as {name}, {name} + 2 or 2 * {name}, or take `{name}: int`.",
             )
 

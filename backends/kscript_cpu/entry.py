@@ -1,0 +1,238 @@
+"""The native entry: one vectorcall function, compiled once a process, that serves every kernel from its `Signature`.
+
+It takes the calls whose arguments are plain arrays and numbers and for which a variant is already routed. Anything
+else, errors included, goes to the object's own `__call__`.
+"""
+
+import ctypes
+
+import numpy as np
+
+from kscript_cpu.callable import Instance
+from kscript_cpu.records import (
+    C_CONTIGUOUS,
+    TYPE_TAG_MASK,
+    WRITEABLE,
+    Argument,
+    Array,
+    Extent,
+    Form,
+    NumpyType,
+    Object,
+    Pair,
+    Parameter,
+    Route,
+    Signature,
+)
+from kscript_cpu.routines import WORD_BYTES, Cell, Flag, Routine, Word
+from kscript_llvm.builder import ModuleBuilder
+
+ENTRY = "kscript_entry"
+
+_ARGUMENT_COUNT_MASK = (1 << 63) - 1
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def layout_code(steps: tuple[int | None, ...]) -> int:
+    """What `measure` gives for an array with these strides in elements, where None is any but -1, 0 and 1."""
+    code = 1
+    for step in steps:
+        code = code * 4 + (0 if step is None else step + 2)
+    return code
+
+
+def _define_bind(module: ModuleBuilder) -> Routine:
+    """Put keywords and defaults in their places. Gives 0 unless each parameter gets one value."""
+    routine = Routine(module, "bind", 5)
+    signature, args, given, keywords, bound = routine.params
+    routine.give_if(given > signature[Signature.positional_count].get())
+    keyword_count, used = routine.local(0), routine.local(0)
+    with routine.when(keywords.differs(0)):
+        keyword_count.set(keywords[Object.payload].get())
+    routine.call("memcpy", bound, args, given * WORD_BYTES)
+    with routine.count(given, signature[Signature.parameter_count].get()) as index:
+        parameter = signature[Signature.parameters].get().record(Parameter, index)
+        bound.word(index).set(parameter[Parameter.default].get())
+        with routine.count(0, keyword_count.get()) as position:
+            name = (keywords + Object.first_item.offset).word(position).get()
+            with routine.when(name.equals(parameter[Parameter.name].get())):
+                bound.word(index).set(args.word(given + position).get())
+                used.add(1)
+        routine.give_if(bound.word(index).get().equals(0))
+    routine.give(used.get().equals(keyword_count.get()).pick(1, 0))
+    return routine
+
+
+def _define_unbox(module: ModuleBuilder) -> Routine:
+    """Store a number in its parameter's type. Gives 0 for one that is out of range or of an unusual kind."""
+    routine = Routine(module, "unbox", 3)
+    parameter, number, destination = routine.params
+    code, kind, form = routine.code, number[Object.type].get(), parameter[Parameter.form].get()
+    value = destination.word()
+    value.set(number[Object.payload].get())
+    with routine.when(kind.differs(id(float)) & kind.differs(id(np.float64))):
+        with routine.when(kind.differs(id(np.int64))):
+            routine.give_if(kind.differs(id(int)) & kind.differs(id(bool)))
+            overflow = routine.local(0)
+            value.set(routine.call("PyLong_AsLongLongAndOverflow", number, overflow.address))
+            routine.give_if(overflow.get().differs(0))
+        whole = value.get()
+        routine.give_if((whole < parameter[Parameter.lowest].get()) | (whole > parameter[Parameter.highest].get()))
+        routine.give_if(form.equals(Form.INTEGER), 1)
+        code.store("double", code.value(f"sitofp i64 {whole} to double"), value.pointer)
+    routine.give_if(form.equals(Form.FLOAT64), 1)
+    routine.give_if(form.differs(Form.FLOAT32))
+    real = code.load("double", value.pointer)
+    size = code.call_external("double", "llvm.fabs.f64", ("double", real))
+    too_large = Flag(code, code.value(f"fcmp ogt double {size}, {_LARGEST_FLOAT32!r}"))
+    routine.give_if(too_large & Flag(code, code.value(f"fcmp one double {size}, 0x7FF0000000000000")))
+    code.store("float", code.value(f"fptrunc double {real} to float"), value.pointer)
+    routine.give(1)
+    return routine
+
+
+def _define_measure(module: ModuleBuilder) -> Routine:
+    """Find the extent and `layout_code` of an array that is not dense. Gives 0 for an output that may overlap itself."""
+    routine = Routine(module, "measure", 3)
+    parameter, array, extent = routine.params
+    rank, item = parameter[Parameter.rank].get(), parameter[Parameter.item_bytes].get()
+    shape, strides, data = array[Array.shape].get(), array[Array.strides].get(), array[Array.data].get()
+    is_written = (parameter[Parameter.flags].get() & WRITEABLE).differs(0)
+    extent[Extent.low].set(data)
+    extent[Extent.high].set(data + item)
+    code = routine.local(1)
+    with routine.count(0, rank) as axis:
+        last, stride = shape.word(axis).get() - 1, strides.word(axis).get()
+        extent.word((stride < 0).pick(0, 1)).add(last * stride)
+        distance = abs(stride)
+        code.set(code.get() * 4 + ((last > 0) & (distance <= item)).pick(stride // item + 2, 0))
+        with routine.when(is_written & (last > 0)):
+            # No two cells coincide if each axis steps past all that the axes with smaller strides span.
+            reach = routine.local(item)
+            with routine.count(0, rank) as other:
+                step = abs(strides.word(other).get())
+                with routine.when(other.differs(axis) & (step <= distance)):
+                    reach.add((shape.word(other).get() - 1) * step)
+            routine.give_if(distance < reach.get())
+    routine.give(code.get())
+    return routine
+
+
+class _EntryWriter:
+    def __init__(self, module: ModuleBuilder, execute: Routine) -> None:
+        self._bind, self._unbox, self._measure = _define_bind(module), _define_unbox(module), _define_measure(module)
+        self._routine = routine = Routine(module, ENTRY, 4, exported=True)
+        self._slow = routine.code.fresh()
+        self._signature = signature = routine.params[0][Instance.signature].get()
+        self._layout, self._elements, self._aliases = (routine.local(0) for _ in range(3))
+
+        count = signature[Signature.parameter_count].get()
+        self._arguments = routine.stack(count * (ctypes.sizeof(Argument) + ctypes.sizeof(Extent) + WORD_BYTES))
+        self._extents = self._arguments.record(Argument, count)
+        self._objects = self._bound_objects(count)
+        with routine.count(0, count) as index:
+            self._describe(index)
+        with routine.count(0, signature[Signature.pair_count].get()) as index:
+            self._check_overlap(signature[Signature.pairs].get().record(Pair, index))
+        self._try_routes(execute)
+        self._call_python()
+
+    def _leave_if(self, condition: Flag) -> None:
+        self._routine.jump_if(condition, self._slow)
+
+    def _bound_objects(self, count: Word) -> Cell:
+        routine, signature = self._routine, self._signature
+        _, args, flagged_count, keywords = routine.params
+        given, objects = flagged_count & _ARGUMENT_COUNT_MASK, routine.local(args)
+        irregular = given - count | given - signature[Signature.positional_count].get() | keywords
+        with routine.when(irregular.differs(0)):
+            bound = self._extents.record(Extent, count)
+            self._leave_if(routine.call(self._bind, signature, args, given, keywords, bound).equals(0))
+            objects.set(bound)
+        return objects
+
+    def _describe(self, index: Word) -> None:
+        routine = self._routine
+        parameter = self._signature[Signature.parameters].get().record(Parameter, index)
+        value = self._objects.get().word(index).get()
+        argument, extent = self._arguments.record(Argument, index), self._extents.record(Extent, index)
+        has_numpy_type = value[Object.type].get().equals(parameter[Parameter.numpy_type].get())
+
+        def array() -> None:
+            self._describe_array(parameter, value, argument, extent)
+
+        def scalar() -> None:
+            argument[Argument.data].set(has_numpy_type.pick(value + Object.payload.offset, extent))
+            with routine.when(value[Object.type].get().differs(parameter[Parameter.numpy_type].get())):
+                self._leave_if(routine.call(self._unbox, parameter, value, extent).equals(0))
+
+        routine.branch(parameter[Parameter.form].get().equals(Form.ARRAY), array, scalar)
+
+    def _describe_array(self, parameter: Word, array: Word, argument: Word, extent: Word) -> None:
+        routine = self._routine
+        self._leave_if(array[Object.type].get().differs(id(np.ndarray)))
+        rank, flags, needed = array[Array.rank].get(), array[Array.flags].get(), parameter[Parameter.flags].get()
+        tag = array[Array.dtype].get()[NumpyType.tag].get() & TYPE_TAG_MASK
+        data, shape = array[Array.data].get(), array[Array.shape].get()
+        argument[Argument.data].set(data)
+        argument[Argument.shape].set(shape)
+        argument[Argument.byte_strides].set(array[Array.strides].get())
+        wrong_type, wrong_rank = tag - parameter[Parameter.type_tag].get(), rank - parameter[Parameter.rank].get()
+        self._leave_if((wrong_type | wrong_rank | (flags & needed) - needed).differs(0))
+        size = routine.local(1)
+        with routine.count(0, rank) as axis:
+            size.set(size.get() * shape.word(axis).get())
+        self._elements.add(size.get())
+        extent[Extent.low].set(data)
+        extent[Extent.high].set(data + size.get() * parameter[Parameter.item_bytes].get())
+        with routine.when((flags & C_CONTIGUOUS).equals(0)):
+            code = routine.call(self._measure, parameter, array, extent)
+            self._leave_if(code.equals(0))
+            self._layout.add(code * parameter[Parameter.salt].get())
+
+    def _check_overlap(self, pair: Word) -> None:
+        routine = self._routine
+        indices = pair[Pair.first].get(), pair[Pair.second].get()
+        one, other = (self._extents.record(Extent, index) for index in indices)
+        overlap = (one[Extent.low].get() < other[Extent.high].get()) & (
+            other[Extent.low].get() < one[Extent.high].get()
+        )
+        with routine.when(overlap):
+            bit = pair[Pair.alias_bit].get()
+            one, other = (self._objects.get().word(index).get() for index in indices)
+            self._leave_if(bit.equals(0) | one[Array.data].get().differs(other[Array.data].get()))
+            with routine.count(0, one[Array.rank].get()) as axis:
+                for field in (Array.shape, Array.strides):
+                    self._leave_if(one[field].get().word(axis).get().differs(other[field].get().word(axis).get()))
+            self._aliases.add(bit)
+
+    def _try_routes(self, execute: Routine) -> None:
+        routine = self._routine
+        following = routine.local(self._signature[Signature.routes].get())
+        with routine.forever() as searching:
+            route = following.get()
+            routine.jump_if(route.equals(0), searching.done)
+            following.set(route[Route.next].get())
+            mismatch = route[Route.layout].get() - self._layout.get() | route[Route.aliases].get() - self._aliases.get()
+            routine.jump_if(mismatch.differs(0), searching.next)
+            elements = self._elements.get()
+            routine.jump_if(elements > route[Route.most_elements].get(), searching.next)
+            outcome = routine.call(execute, self._signature, route[Route.code].get(), self._arguments, elements)
+            routine.give_if(outcome.differs(id(NotImplemented)), outcome)
+
+    def _call_python(self) -> None:
+        routine = self._routine
+        callee, *call = routine.params
+        routine.code.do(f"br label %{self._slow}")
+        routine.code.label(self._slow)
+        method = routine.call(
+            "PyObject_GetAttrString", callee, routine.address_of(routine.code.module.string("__call__"))
+        )
+        routine.give_if(method.equals(0))
+        outcome = routine.call("PyObject_Vectorcall", method, *call)
+        routine.call("Py_DecRef", method)
+        routine.give(outcome)
+
+
+def define_entry(module: ModuleBuilder, execute: Routine) -> None:
+    _EntryWriter(module, execute)

@@ -1,0 +1,143 @@
+"""`ks.benchmark`."""
+
+import statistics
+import time
+import timeit
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kscript.driver.build import build
+from kscript.driver.compiled import Compiled
+from kscript.driver.kernel import Kernel
+from kscript.driver.signature import bind_sizes, interface_of
+from kscript.driver.work import float_operations
+from kscript.ir.limits import deep_recursion
+from kscript.runtime import dlpack
+from kscript.runtime.arguments import Array, scalar
+
+_SAMPLE_SECONDS, _TOTAL_SECONDS = 0.002, 0.25
+_FEWEST_SAMPLES = 3
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Timing:
+    """The seconds that one call took in each sample, with the floating-point operations and the bytes of one call."""
+
+    samples: tuple[float, ...]
+    operations: float | None
+    bytes: int
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def min(self) -> float:
+        return min(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """The distance between the quartiles."""
+        lower, _, upper = statistics.quantiles(self.samples, method="inclusive")
+        return upper - lower
+
+    @property
+    def gflops(self) -> float | None:
+        """None for what is not a kernel, and for loops whose length depends on data."""
+        return None if self.operations is None else self.operations / self.median / 1e9
+
+    @property
+    def gbps(self) -> float:
+        """Counts each argument and result once."""
+        return self.bytes / self.median / 1e9
+
+    def __repr__(self) -> str:
+        units = (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6))
+        unit, scale = next((entry for entry in units if self.median >= entry[1]), ("ns", 1e-9))
+        median, spread, least = (f"{seconds / scale:.4g}" for seconds in (self.median, self.spread, self.min))
+        rates = (f", {rate:.4g} {name}" for rate, name in ((self.gflops, "GFLOP/s"), (self.gbps, "GB/s")) if rate)
+        return f"{median} {unit} ± {spread} (min {least} {unit}){''.join(rates)}"
+
+
+def _is_on_host(value: Any) -> bool:
+    return not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in dlpack.HOST_DEVICES
+
+
+def _view(value: Any) -> Array:
+    return np.asarray(value) if isinstance(value, (np.ndarray, np.generic)) else dlpack.borrow(value).view()
+
+
+def _arrays_in(values: Sequence[Any]) -> Iterator[tuple[Any, Array]]:
+    for value in values:
+        if isinstance(value, (tuple, list)):
+            yield from _arrays_in(value)
+        elif hasattr(value, "__dlpack__"):
+            with suppress(BufferError):
+                yield value, _view(value)
+
+
+class _Snapshot:
+    """The contents of those arguments that a call could change."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        writable = (view for value, view in _arrays_in(values) if view.flags.writeable and _is_on_host(value))
+        self._saved = [(view, view.copy("K")) for view in writable]
+
+    def differs(self) -> bool:
+        return any(view.tobytes("A") != saved.tobytes("A") for view, saved in self._saved)
+
+    def restore(self) -> None:
+        for view, saved in self._saved:
+            view[...] = saved
+
+
+def _samples(call: timeit.Timer, written: Sequence[Any], before: _Snapshot) -> Iterator[float]:
+    settled = _Snapshot(written)
+    once = call.timeit(1)
+    drifts = settled.differs()  # as `a[i] += 1` does: such a call gets its arguments back before each sample
+    del settled
+    repeats = 1
+    while once * repeats < _SAMPLE_SECONDS:
+        repeats *= 2
+        once = call.timeit(repeats) / repeats
+    deadline, taken = time.perf_counter() + _TOTAL_SECONDS, 0
+    while taken < _FEWEST_SAMPLES or time.perf_counter() < deadline:
+        if drifts:
+            before.restore()
+        yield call.timeit(repeats) / repeats
+        taken += 1
+
+
+def _timer(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> timeit.Timer:
+    """Spells the call out, since unpacking the arguments would take longer than a small kernel does."""
+    names = {f"argument_{index}": value for index, value in enumerate(args)}
+    statement = f"fn({', '.join([*names, *['**kwargs'] * bool(kwargs)])})"
+    return timeit.Timer(statement, globals={"fn": fn, "kwargs": kwargs, **names})
+
+
+def benchmark(fn: Any, /, *args: Any, **kwargs: Any) -> Timing:
+    """Time `fn(*args, **kwargs)` for a kernel, a `Schedule` or any function. The arguments are left as they were."""
+    fn = fn if callable(fn) else build(fn)
+    function = fn.function if isinstance(fn, Kernel) else fn.kernel.function if isinstance(fn, Compiled) else None
+    values = written = [*args, *kwargs.values()]
+    if function is not None:
+        with deep_recursion():
+            interface = interface_of(function)
+        values = interface.bind(args, kwargs)
+        written = [value for parameter, value in zip(interface.parameters, values, strict=True) if parameter.written]
+    before = _Snapshot(written)
+    try:
+        moved = sum(view.nbytes for _, view in _arrays_in([*values, fn(*args, **kwargs)]))
+        samples = tuple(_samples(_timer(fn, args, kwargs), written, before))
+    finally:
+        before.restore()
+    if function is None:
+        return Timing(samples, None, moved)
+    given = zip(interface.parameters, values, strict=True)
+    arrays = [scalar(function.name, each, value) if each.rank is None else _view(value) for each, value in given]
+    with deep_recursion():
+        return Timing(samples, float_operations(function.body, bind_sizes(function, arrays)), moved)

@@ -1,0 +1,92 @@
+"""Calls on the CPU that the native entry passes on: first calls, unusual arguments and mistakes."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from kscript.driver.compiled import Arrangement, Compiled, Variant
+from kscript.errors import DeviceError
+from kscript.ir.limits import deep_recursion
+from kscript.runtime.arguments import Aliases, Array, find_aliases, host_arguments, layout_of
+from kscript.runtime.interface import Binary
+from kscript_cpu.callable import native_calls
+from kscript_cpu.native import Dispatcher, Loaded
+
+if TYPE_CHECKING:
+    from kscript.ir.nodes import Buffer, Function
+
+# Calls with this few elements share one variant that takes any strides, rather than compile one for each layout.
+_FEW_ELEMENTS = 512
+
+
+@native_calls
+class CpuCompiled(Compiled):
+    _dispatcher: Dispatcher | None = None
+
+    def _generate(self, scheduled: Function, may_alias: frozenset[Buffer]) -> Binary:
+        from kscript.lower.pipeline import lower
+        from kscript_cpu.generate import generate
+
+        return generate(lower(scheduled, self.target, may_alias), self.target)
+
+    def _source(self, scheduled: Function, kind: str) -> str:
+        from kscript.ir.printer import program
+        from kscript.lower.pipeline import lower
+        from kscript_cpu.generate import source
+
+        lowered = lower(scheduled, self.target)
+        return program(lowered) if kind == "lowered" else source(lowered, self.target, kind)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        arrays = host_arguments(self.interface, self.interface.bind(args, kwargs))
+        aliases = find_aliases(self.interface, arrays)
+        if all(array.flags.aligned for array in arrays):
+            return self._run(arrays, aliases)
+        copies = [array if array.flags.aligned else array.copy() for array in arrays]
+        for source, destination in aliases:
+            copies[source] = copies[destination]
+        outcome = self._run(copies, aliases)
+        for parameter, array, copy in zip(self.interface.parameters, arrays, copies, strict=True):
+            if parameter.written and copy is not array:
+                array[...] = copy
+        return outcome
+
+    def _run(self, arrays: Sequence[Array], aliases: Aliases) -> Any:
+        ranks = [parameter.rank for parameter in self.interface.parameters]
+        elements = min(sum(array.size for array, rank in zip(arrays, ranks, strict=True) if rank), sys.maxsize)
+        layouts = tuple(map(layout_of, arrays))
+        arrangement, most_elements = Arrangement(layouts, aliases), sys.maxsize
+        if any(layouts) and elements <= _FEW_ELEMENTS:
+            general = tuple((None,) * rank if rank else None for rank in ranks)
+            arrangement, most_elements = Arrangement(general, aliases), _FEW_ELEMENTS
+        for variant in self._candidates(arrangement, arrays):
+            if variant is None:
+                inputs = {source for source, _ in aliases}
+                return self._run([array.copy() if at in inputs else array for at, array in enumerate(arrays)], ())
+            dispatcher = self._load(variant)
+            dispatcher.route(variant.loaded, layouts, aliases, most_elements)
+            outcome = dispatcher.run(variant.loaded, arrays, elements)
+            if outcome is not NotImplemented:
+                return outcome
+        raise ValueError(f"{self.__name__}: the sizes of these arguments are too large to compute with")
+
+    def _candidates(self, arrangement: Arrangement, arrays: Sequence[Array]) -> Iterator[Variant | None]:
+        """A variant declines what it does not serve, so trying the known ones first keeps the compiler unimported."""
+        yield from self.known_variants(arrangement)
+        yield self.variant_for(arrangement, arrays)
+
+    def _load(self, variant: Variant) -> Dispatcher:
+        if variant.loaded is None:
+            if not self.target.runs_here:
+                raise DeviceError(
+                    f"{self.__name__} is built for another machine ({self.target.triple}, {self.target.cpu})",
+                    hint="Ship it with .save(path) or .export_c(folder).",
+                )
+            with deep_recursion():
+                self._dispatcher = self._dispatcher or Dispatcher(self.interface)
+                self._dispatcher.attach(self)
+                variant.loaded = variant.loaded or Loaded(self.interface, variant.binary)
+        assert self._dispatcher is not None
+        return self._dispatcher

@@ -1,0 +1,99 @@
+"""Reads the DLPack tensors of other libraries, on any device. numpy's own reader lacks bfloat16 and GPUs."""
+
+import ctypes
+import math
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kscript.ir.dtypes import DTYPES, DType
+
+CPU, CUDA, CUDA_HOST = 1, 2, 3
+HOST_DEVICES = (CPU, CUDA_HOST)
+
+_VERSION = (1, 0)
+_READ_ONLY, _IS_COPY = 1, 2
+_KINDS = ("int", "uint", "float", "handle", "bfloat", "complex", "bool")
+
+
+class Tensor(ctypes.Structure):
+    """`dtype` is what `type_code` gives, and `strides` count elements."""
+
+    _fields_ = (
+        ("data", ctypes.c_int64),
+        *((name, ctypes.c_int32) for name in ("device_type", "device_id", "rank", "dtype")),
+        *((name, ctypes.c_int64) for name in ("shape", "strides", "byte_offset")),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (*((name, ctypes.c_uint64) for name in ("version", "manager", "deleter", "flags")), ("tensor", Tensor))
+
+
+def python_function(name: str, returns: Any, *params: Any) -> Any:
+    """A function of Python's C API, without changing the prototypes that `ctypes.pythonapi` shares with everyone."""
+    return ctypes.PYFUNCTYPE(returns, *params)((name, ctypes.pythonapi))
+
+
+_capsule_name = python_function("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
+_capsule_pointer = python_function("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+
+
+def capsule_address(capsule: object) -> int:
+    address: int = _capsule_pointer(capsule, _capsule_name(capsule))
+    return address
+
+
+def type_code(dtype: DType) -> int:
+    """The kind, the bits and the one lane of a DLDataType, read as one number."""
+    return _KINDS.index(dtype.name.rstrip("0123456789")) | dtype.bits << 8 | 1 << 16
+
+
+_TYPES = {type_code(dtype): dtype for dtype in DTYPES.values()}
+
+
+class Borrowed(NamedTuple):
+    """Memory that stays valid for as long as `owner` lives."""
+
+    address: int
+    dtype: DType
+    shape: tuple[int, ...]
+    byte_strides: tuple[int, ...]
+    writable: bool
+    owner: object
+
+    def view(self) -> np.ndarray[Any, Any]:
+        """An array over this memory. For a device's memory it tells the layout, and its cells must not be touched."""
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype.numpy)
+        description = {
+            "version": 3,
+            "data": (self.address, not self.writable),
+            "typestr": f"|V{self.dtype.bytes}",
+            "shape": self.shape,
+            "strides": self.byte_strides,
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=description, owner=self.owner)).view(self.dtype.numpy)
+
+
+def borrow(value: Any, **options: object) -> Borrowed:
+    """`options`, such as `stream`, go to `__dlpack__`. Raises `BufferError` for what kernels cannot use in place."""
+    try:
+        capsule = value.__dlpack__(max_version=_VERSION, **options)
+    except TypeError:  # a producer from before DLPack 1.0
+        capsule = value.__dlpack__(**options)
+    if _capsule_name(capsule) == b"dltensor_versioned":
+        managed = _Versioned.from_address(capsule_address(capsule))
+        tensor, writable = managed.tensor, not managed.flags & (_READ_ONLY | _IS_COPY)
+    else:  # The old capsule does not say, but immutable arrays, such as JAX's, have no operators that work in place.
+        tensor, writable = Tensor.from_address(capsule_address(capsule)), hasattr(value, "__iadd__")
+    if tensor.dtype not in _TYPES:
+        raise BufferError(f"kernels have no element type {getattr(value, 'dtype', 'like its own')}")
+    dtype, numbers = _TYPES[tensor.dtype], ctypes.c_int64 * tensor.rank
+    shape = tuple(numbers.from_address(tensor.shape))
+    dense = (math.prod(shape[axis + 1 :]) for axis in range(tensor.rank))
+    steps = numbers.from_address(tensor.strides) if tensor.strides else dense
+    byte_strides = tuple(step * dtype.bytes for step in steps)
+    # The capsule stays unconsumed, so that it gives the memory back when it goes.
+    return Borrowed(tensor.data + tensor.byte_offset, dtype, shape, byte_strides, writable, (capsule, value))

@@ -1,0 +1,20 @@
+"""The exceptions for the ways in which a compiled kernel can stop."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from kscript.errors import SizeError, Span, underline
+
+_EXCEPTIONS = {"assert": AssertionError, "size": SizeError, "value": ValueError, "index": IndexError}
+
+
+def fault_to_json(failure: str, message: str, span: Span | None) -> dict[str, Any]:
+    """`message` is a `str.format` template."""
+    return {"failure": failure, "message": message, "source": underline([span])}
+
+
+def fault_error(name: str, fault: dict[str, Any], values: Sequence[int], arguments: str) -> Exception:
+    """`arguments` describes the call to the kernel `name`."""
+    lines = [fault["message"].format(*values), *fault["source"], f"The call was {name}({arguments})."]
+    error: Exception = _EXCEPTIONS[fault["failure"]]("\n".join(lines))
+    return error
