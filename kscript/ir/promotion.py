@@ -13,9 +13,10 @@ import numpy as np
 
 from kscript.errors import KernelError
 from kscript.ir import build
-from kscript.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT8, INT64, UINT64, DType
-from kscript.ir.nodes import Binary, BinaryOp, Call, Compare, CompareOp, Const, Expr, Select, Unary
+from kscript.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT32, UINT64, DType
+from kscript.ir.nodes import Binary, BinaryOp, Call, Cast, Compare, CompareOp, Const, Expr, Select, Unary
 from kscript.ir.scalars import convert_number
+from kscript.ir.sizes import SizeExpr, SizeFormula
 
 Number: TypeAlias = bool | int | float
 Operator: TypeAlias = BinaryOp | Literal["pow"]
@@ -26,6 +27,7 @@ SYMBOLS = {
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
 }
 
+_BY_SYMBOL: dict[str, Operator] = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv", "%": "mod"}
 _MAX_CONSTANT_BITS = 1023  # every constant still converts to a float
 _BITWISE = ("and", "or", "xor")
 _ON_BOOLS: dict[str, BinaryOp] = {"add": "or", "mul": "and", "min": "and", "max": "or"}
@@ -69,6 +71,22 @@ def literal(number: Number) -> Value:
     if number.bit_length() > _MAX_CONSTANT_BITS:
         raise KernelError("this integer does not fit in 64 bits")
     return Value(Const(int(number)), weak=True)
+
+
+def constant(number: Number | np.generic) -> Value:
+    """A Python number is weak, and a numpy scalar has its type."""
+    if not isinstance(number, np.generic):
+        return literal(number)
+    if (dtype := DTYPES.get(number.dtype.name)) is None:
+        raise KernelError(f"a kernel has no type {number.dtype}; the element types are {', '.join(DTYPES)}")
+    return Value(Const(convert_number(number.item(), dtype), dtype))
+
+
+def size_value(size: SizeExpr | int, variable: Callable[[str], Expr]) -> Value:
+    """A symbolic size, with `variable` giving what each name in it stands for."""
+    if isinstance(size, SizeFormula):
+        return binary(_BY_SYMBOL[size.op], size_value(size.left, variable), size_value(size.right, variable))
+    return literal(size) if isinstance(size, int) else Value(variable(str(size)), weak=True)
 
 
 def promote(first: DType, second: DType) -> DType:
@@ -219,10 +237,10 @@ def binary(op: Operator, left: Value, right: Value) -> Value:
         return _fold(op, left.constant, right.constant, dtype)
     if op == "pow":
         return Value(_power(coerce(left, dtype), right), weak)
-    if op in ("min", "max") and dtype.is_integer and dtype is not UINT64 and (dtype.kind == "uint" or dtype.bits < 32):
+    narrow = (dtype.is_integer and dtype.bits < INT32.bits) or dtype is UINT32
+    if op in ("min", "max") and narrow and any(side.weak and side.constant is None for side in (left, right)):
         # A size or a loop variable may not fit the narrow type even though the value that is picked does.
-        if any(side.weak and side.constant is None for side in (left, right)):
-            return cast(Value(Binary(op, coerce(left, INT64), coerce(right, INT64))), dtype)
+        return cast(Value(Binary(op, coerce(left, INT64), coerce(right, INT64))), dtype)
     return Value(
         Binary(_ON_BOOLS.get(op, op) if dtype is BOOL else op, coerce(left, dtype), coerce(right, dtype)), weak
     )
@@ -288,6 +306,16 @@ def widened_for_sum(total: Value, term: Value) -> Value:
     if total.weak and total.dtype is INT64 and not term.weak and term.dtype.is_integer and term.dtype.bits < 64:
         return cast(total, INT64)
     return total
+
+
+def may_wrap_a_product(term: Expr) -> bool:
+    """Whether `term` holds a product of 8- or 16-bit integers that a wider total would have had room for."""
+    match term:
+        case Binary("mul", left, right) if term.dtype.is_integer and term.dtype.bits <= 16:
+            return not any(isinstance(side, Cast) and side.value.dtype is BOOL for side in (left, right))
+        case Binary("add" | "sub", left, right):
+            return may_wrap_a_product(left) or may_wrap_a_product(right)
+    return False
 
 
 def index(value: Value, what: str) -> Expr:

@@ -25,11 +25,11 @@ def _store(context: Context, cell: Array, thing: object, target: ast.expr) -> No
 
 def _assign_name(context: Context, target: ast.Name, thing: object) -> None:
     before = context.frame.scope.get(target.id)
-    if isinstance(thing, Value) and isinstance(before, Definition) and isinstance(before.value, Array):
-        if before.value.buffer in context.parameters and not before.value.leading:
-            cell = "[i]" if before.value.shape else "[()]"
-            hint = f"To write into the array, assign to an element: {target.id}{cell} = ..."
-            raise context.error(f"this makes {target.id} a number, and leaves the array as it is", target, hint)
+    array = before.value if isinstance(before, Definition) and isinstance(thing, Value) else None
+    if isinstance(array, Array) and array.buffer in context.parameters and not array.leading:
+        cell = "[i]" if array.shape else "[()]"
+        hint = f"To write into the array, assign to an element: {target.id}{cell} = ..."
+        raise context.error(f"this makes {target.id} a number, and leaves the array as it is", target, hint)
     context.define(target.id, target, thing)
 
 
@@ -141,8 +141,8 @@ def augmented(context: Context, stmt: ast.AugAssign) -> None:
         indexing.cell(context, target) if isinstance(target, ast.Subscript) else expressions.evaluate(context, target)
     )
     current = Value(place.load(context.span(target))) if isinstance(place, Array) and not place.shape else place
-    steps = [lambda: place, lambda: current, partial(expressions.evaluate, context, stmt.value)]
-    place, current, operand = context.in_order(steps)
+    right = partial(expressions.evaluate, context, stmt.value)
+    place, current, operand = context.in_order([lambda: place, lambda: current, right])
     result = expressions.arithmetic(context, operation, current, operand)
     if isinstance(place, Array):
         _store(context, place, result, target)

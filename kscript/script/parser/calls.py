@@ -11,10 +11,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from kscript.errors import KernelError
-from kscript.ir import intrinsics, promotion
+from kscript.ir import promotion
 from kscript.ir.dtypes import BFLOAT16, BOOL, FLOAT64
-from kscript.ir.nodes import Checked
-from kscript.ir.promotion import Operator, Value, literal
+from kscript.ir.nodes import Call, Checked
+from kscript.ir.operations import NUMPY_NAMES, OPERATIONS
+from kscript.ir.promotion import Value, literal
 from kscript.ir.reducers import REDUCERS
 from kscript.script import annotations, functions
 from kscript.script.annotations import ElementType
@@ -35,12 +36,6 @@ from kscript.script.parser.values import (
 # A handler takes the context, the call's node, and then the call's own arguments, evaluated.
 Handler: TypeAlias = Callable[..., object]
 
-_NUMPY_NAMES = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"}
-_NUMPY_OPERATORS: dict[str, Operator] = {
-    **{"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div", "floor_divide": "floordiv", "mod": "mod"},
-    **{"bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor", "left_shift": "shl", "right_shift": "shr"},
-}
-
 
 def _numbers(node: ast.Call, args: tuple[object, ...], count: int) -> list[Value]:
     if len(args) != count:
@@ -48,26 +43,17 @@ def _numbers(node: ast.Call, args: tuple[object, ...], count: int) -> list[Value
     return [as_number(arg) for arg in args]
 
 
-def _math(name: str, context: Context, node: ast.Call, /, *args: object) -> Value:
-    values = _numbers(node, args, intrinsics.MATH.get(name) or intrinsics.PRIMITIVES[name])
-    result = context.compute(partial(promotion.math, name), *values)
+def operation(name: str, context: Context, node: ast.Call, /, *args: object) -> Value:
+    values = _numbers(node, args, OPERATIONS[name].arity)
+    result = context.compute(OPERATIONS[name].apply, *values)
     constants = [value.constant for value in values]
-    if None in constants:
+    if None in constants or not isinstance(result.expr, Call):
         return result
-    if hasattr(functions, name):
-        return literal(getattr(functions, name)(*constants))
-    return literal(float(getattr(np, name)(*constants)))
-
-
-def _float_math(name: str, context: Context, node: ast.Call, /, *args: object) -> Value:
-    values = [as_number(arg) for arg in args]
-    if values and not promotion.common_type(*values).is_float:
-        values = [promotion.cast(value, FLOAT64, value.weak) for value in values]
-    return _math(name, context, node, *values)
-
-
-def _operator(op: Operator, context: Context, node: ast.Call, /, *args: object) -> Value:
-    return context.compute(partial(promotion.binary, op), *_numbers(node, args, 2))
+    if result.dtype.is_float:
+        constants = [promotion.cast(value, FLOAT64, weak=True).constant for value in values]
+    if hasattr(functions, result.expr.name):
+        return literal(getattr(functions, result.expr.name)(*constants))
+    return literal(float(getattr(np, result.expr.name)(*constants)))
 
 
 def _extreme(op: Literal["min", "max"], context: Context, node: ast.Call, /, *args: object) -> Value:
@@ -107,19 +93,7 @@ def _length(_: Context, node: ast.Call, thing: object, /) -> Value:
 
 
 def _divmod(context: Context, node: ast.Call, /, *args: object) -> tuple[Value, Value]:
-    return _operator("floordiv", context, node, *args), _operator("mod", context, node, *args)
-
-
-def _square(_: Context, node: ast.Call, value: object, /) -> Value:
-    return promotion.binary("pow", as_number(value), literal(2))
-
-
-def _clip(context: Context, node: ast.Call, value: object, low: object, high: object, /) -> Value:
-    return _extreme("min", context, node, _extreme("max", context, node, value, low), high)
-
-
-def _is_finite(context: Context, node: ast.Call, value: object, /) -> Value:
-    return promotion.compare("lt", _float_math("abs", context, node, value), literal(math.inf))
+    return operation("floordiv", context, node, *args), operation("mod", context, node, *args)
 
 
 def _limits(kind: Callable[[Any], object], _: Context, node: ast.Call, dtype: object, /) -> object:
@@ -153,26 +127,20 @@ def _best(reducer: str, _: Context, node: ast.Call, best: object, candidate: obj
     return tuple(results) if paired else results[0]
 
 
-def _math_handlers() -> dict[object, Handler]:
-    handlers: dict[object, Handler] = {}
-    for name in (*intrinsics.MATH, *intrinsics.PRIMITIVES):
-        for owner, alias in ((functions, name), (math, name), (np, _NUMPY_NAMES.get(name, name))):
-            if alias in vars(owner):
-                handlers[getattr(owner, alias)] = partial(_math, name)
-    handlers |= {abs: handlers[np.abs], np.round: handlers[np.rint], np.around: handlers[np.rint]}
-    handlers |= dict.fromkeys((math.fabs, np.fabs), partial(_float_math, "abs"))
-    handlers |= dict.fromkeys((math.pow, np.float_power), partial(_float_math, "pow"))
-    handlers |= dict.fromkeys((math.isfinite, np.isfinite), _is_finite)
-    handlers |= dict.fromkeys((min, functions.min, np.minimum), partial(_extreme, "min"))
-    handlers |= dict.fromkeys((max, functions.max, np.maximum), partial(_extreme, "max"))
-    handlers |= {getattr(np, name): partial(_operator, op) for name, op in _NUMPY_OPERATORS.items()}
-    return handlers | {pow: partial(_operator, "pow"), divmod: _divmod, np.square: _square, np.clip: _clip}
+def _operation_names() -> dict[object, str]:
+    names: dict[object, str] = {getattr(np, name): operation for name, operation in NUMPY_NAMES.items()}
+    for module in (functions, math):
+        names |= {getattr(module, name): name for name in OPERATIONS if name in vars(module) and name != "if_then_else"}
+    return names | {abs: "abs", pow: "power", math.pow: "float_power", np.round: "rint", np.around: "rint"}
 
 
 @cache
 def _handlers() -> Mapping[int, Handler]:
     handlers: dict[object, Handler] = {
-        **_math_handlers(),
+        **{function: partial(operation, name) for function, name in _operation_names().items()},
+        **dict.fromkeys((min, functions.min), partial(_extreme, "min")),
+        **dict.fromkeys((max, functions.max), partial(_extreme, "max")),
+        divmod: _divmod,
         **dict.fromkeys((int, math.trunc), partial(_whole, "trunc")),
         math.floor: partial(_whole, "floor"),
         math.ceil: partial(_whole, "ceil"),

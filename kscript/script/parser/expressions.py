@@ -14,9 +14,8 @@ from kscript.ir.dtypes import BOOL
 from kscript.ir.limits import MAX_EXPRESSION_DEPTH
 from kscript.ir.nodes import CompareOp, Const, Expr, If, Load, Store, Var
 from kscript.ir.promotion import Operator, Value, literal
-from kscript.ir.scalars import convert_number
 from kscript.script import annotations
-from kscript.script.annotations import ElementType, Size, SizeFormula
+from kscript.script.annotations import ElementType, SizeExpr
 from kscript.script.parser import calls, indexing, refusals, sums
 from kscript.script.parser.context import Context, too_deep
 from kscript.script.parser.values import Array, ArrayType, Conversion, as_element_type, as_number, describe, weak
@@ -25,7 +24,6 @@ _OPERATORS: dict[type[ast.operator], Operator] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
     **{ast.Pow: "pow", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.LShift: "shl", ast.RShift: "shr"},
 }
-_SIZE_OPERATORS: dict[str, Operator] = {"+": "add", "-": "sub", "*": "mul", "//": "floordiv", "%": "mod"}
 _COMPARISONS: dict[type[ast.cmpop], CompareOp] = {
     **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
 }
@@ -112,15 +110,10 @@ def condition(context: Context, node: ast.expr) -> Value:
 def lift(context: Context, thing: object) -> object:
     """A Python object from outside the kernel, as the kernel sees it."""
     match thing:
-        case np.generic() if not isinstance(thing, str):
-            dtype = as_element_type(thing.dtype)
-            return Value(Const(convert_number(thing.item(), dtype), dtype))
-        case int() | float():
-            return literal(thing)
-        case Size(name):
-            return weak(_size(context, name))
-        case SizeFormula(op, left, right):
-            return promotion.binary(_SIZE_OPERATORS[op], *(as_number(lift(context, side)) for side in (left, right)))
+        case int() | float() | np.generic() if not isinstance(thing, str):
+            return promotion.constant(thing)
+        case SizeExpr():
+            return promotion.size_value(thing, partial(_size, context))
         case annotations.Buffer():
             return indexing.array_type(lift(context, thing.shape), thing.dtype)
         case tuple() | list() if not hasattr(thing, "_fields"):

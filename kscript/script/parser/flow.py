@@ -134,7 +134,8 @@ def _webs(reads: Sequence[Merge]) -> list[list[Binding]]:
                 neighbours.setdefault(binding, []).append(merge)
                 if isinstance(binding, Merge):
                     pending.append(binding)
-    webs, seen = [], set()
+    webs = []
+    seen: set[Binding] = set()
     for read in reads:
         if read not in seen:
             seen.add(read)

@@ -92,7 +92,7 @@ def cell(context: Context, node: ast.expr) -> Array:
         array = _index(context, as_array(expressions.evaluate(context, node.value)), node)
         if array.shape:
             raise KernelError(
-                f"{array.buffer.name} has rank {len(array.buffer.shape)}, but here it gets {len(array.leading)} indices",
+                f"{array.buffer.name} has rank {len(array.buffer.shape)}, but gets {len(array.leading)} indices",
                 hint="Index every axis, in loops: a kernel writes one element at a time.",
             )
         return array
@@ -120,7 +120,7 @@ def _look_up(context: Context, table: tuple[object, ...], index: Expr, node: ast
 def _item(context: Context, items: tuple[object, ...], node: ast.Subscript) -> object:
     if isinstance(node.slice, ast.Slice):
         parts = (node.slice.lower, node.slice.upper, node.slice.step)
-        bounds = [part and as_constant(expressions.evaluate(context, part), "a tuple's slice") for part in parts]
+        bounds = [as_constant(expressions.evaluate(context, part), "a slice") if part else None for part in parts]
         if bounds[2] == 0:
             raise KernelError("a slice's step cannot be zero")
         return items[slice(*bounds)]

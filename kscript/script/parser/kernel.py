@@ -54,7 +54,7 @@ def _result(context: Context, thing: object, taken: list[Buffer], node: ast.stmt
         raise KernelError(f"{name} can be returned only once, and only whole", hint="Copy it into a new temporary.")
     if not has_fixed_shape(thing.buffer):
         raise KernelError(
-            f"{name} is returned, so its shape must be known when the kernel is called, but it depends on data or loops",
+            f"{name} is returned, so its shape must be known at the call, but it depends on data or loops",
             hint="Make it as large as it may get, and return the count beside it.",
         )
     if thing.buffer.scope != "global" or thing.buffer.alignments:

@@ -91,13 +91,14 @@ def _parameter(context: Context, source: Source, formal: Formal, annotation: obj
         shape = [size or Var(names.fresh(f"{name}_{axis}"), role="size") for axis, size in enumerate(annotation.shape)]
         return Param(Buffer(name, annotation.dtype, tuple(shape)), keyword_only=formal.keyword_only)
     dtype, weak = as_scalar_type(annotation)
-    default = None
+    default: Const | None = None
     if formal.default:
         given = default_of(context, source, {}, formal)
-        if not isinstance(given, Value) or not isinstance(default := promotion.coerce(given, dtype), Const):
+        if not isinstance(given, Value) or not isinstance(converted := promotion.coerce(given, dtype), Const):
             raise KernelError(f"the default of {name} must be a constant number")
         if given.dtype.is_float and not dtype.is_float:
             raise KernelError(f"the default of {name} is a float, but its type is {dtype}")
+        default = converted
     return Param(Var(name, dtype, "scalar"), default, weak, formal.keyword_only)
 
 

@@ -3,8 +3,6 @@
 import ast
 
 from kscript.ir import promotion
-from kscript.ir.dtypes import BOOL
-from kscript.ir.nodes import Binary, Cast, Expr
 from kscript.ir.promotion import Value
 from kscript.script.parser.context import Context
 
@@ -32,15 +30,6 @@ def find_totals(context: Context, target: ast.expr, value: ast.expr) -> None:
             return
 
 
-def _may_wrap_a_product(term: Expr) -> bool:
-    match term:
-        case Binary("mul", left, right):
-            return not any(isinstance(side, Cast) and side.value.dtype is BOOL for side in (left, right))
-        case Binary("add" | "sub", left, right):
-            return _may_wrap_a_product(left) or _may_wrap_a_product(right)
-    return False
-
-
 def _with_cast(term: ast.expr, wide: str) -> str:
     match term:
         case ast.BinOp(ast.BinOp(op=ast.Add() | ast.Sub()) as left, ast.Mult() | ast.Pow() as op, right):
@@ -59,8 +48,7 @@ def safeguard(context: Context, node: ast.BinOp, sides: list[Value]) -> None:
     side = context.totals[node]
     term, term_node = sides[1 - side], node.left if side else node.right
     total = sides[side] = promotion.widened_for_sum(sides[side], term)
-    narrow = term.dtype.is_integer and term.dtype.bits <= 16
-    if narrow and total.dtype.bits > term.dtype.bits and _may_wrap_a_product(term.expr):
+    if total.dtype.bits > term.dtype.bits and promotion.may_wrap_a_product(term.expr):
         raise context.error(
             f"this product is computed in {term.dtype}, so it wraps before it is added to the wider {total.dtype}",
             term_node,
