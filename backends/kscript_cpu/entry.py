@@ -92,7 +92,7 @@ def _define_unbox(module: ModuleBuilder) -> Routine:
 
 
 def _define_measure(module: ModuleBuilder) -> Routine:
-    """Find the extent and `layout_code` of an array that is not dense. Gives 0 for an output that may overlap itself."""
+    """The extent and `layout_code` of an array that is not dense. Gives 0 for an output that may overlap itself."""
     routine = Routine(module, "measure", 3)
     parameter, array, extent = routine.params
     rank, item = parameter[Parameter.rank].get(), parameter[Parameter.item_bytes].get()

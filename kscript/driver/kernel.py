@@ -131,7 +131,7 @@ def parse(text: str, names: Mapping[str, Any] | None = None) -> Kernel:
 def create_kernel(tensors: Sequence[Any], name: str = "kernel") -> Kernel:
     """The kernel whose parameters are `tensors`: placeholders for its inputs, then the computed outputs."""
     from kscript.lower.arguments import check_sizes_are_determined
-    from kscript.te import to_function
+    from kscript.te.function import to_function
 
     function = to_function(tensors, name)
     check_sizes_are_determined(function)
