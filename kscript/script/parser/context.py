@@ -99,6 +99,7 @@ class Context:
         self.target_names: dict[ast.expr, tuple[str, ...]] = {}  # what each right-hand side is assigned to
         self.declarations: list[tuple[Block, list[Region] | None, list[Region] | None]] = []
         self.merges_read: list[Merge] = []
+        self.evaluated: dict[tuple[tuple[ast.Call, ...], ast.expr], object] = {}  # by the calls that lead to each
         self._assigned_once: set[Buffer] = set()
         self._narrower: dict[Expr, frozenset[DType]] = {}
         self._measures: dict[Expr, Measure] = {}

@@ -35,7 +35,8 @@ def evaluate(context: Context, node: ast.expr) -> object:
     try:
         if context.expression_depth > MAX_EXPRESSION_DEPTH:
             raise too_deep()
-        return _evaluate(context, node)
+        thing = context.evaluated[context.frames[-1].path, node] = _evaluate(context, node)
+        return thing
     except KernelError as error:
         context.locate(error, node)
         raise

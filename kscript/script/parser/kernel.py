@@ -74,7 +74,7 @@ def _results(context: Context, returned: object, source: Source) -> list[Result]
     return results
 
 
-def _translate(source: Source) -> tuple[Context, list[Param], object]:
+def translate(source: Source) -> tuple[Context, list[Param], object]:
     plan: Plan = {}
     eager: set[Hashable] = set()
     for _ in range(_MAX_PASSES):
@@ -93,7 +93,7 @@ def _translate(source: Source) -> tuple[Context, list[Param], object]:
 
 
 def _assemble(source: Source, fastmath: bool, auto: bool) -> Function:
-    context, params, returned = _translate(source)
+    context, params, returned = translate(source)
     for block, reads, writes in context.declarations:
         from kscript.analysis.declarations import check_declared
 
