@@ -1,6 +1,8 @@
 """A frozen description of the machine that code is made for."""
 
+import ctypes
 import functools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +17,16 @@ _V3 = (*_V2, "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _LEVELS = {"": (), "generic": (), "x86-64": (), "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 
+_KINDS = ("cpu", "cuda", "cuda-sim")
+_USUAL_ARCH = "sm_80"  # with no GPU to ask; every later one runs its code too
+# By compute capability: the oldest PTX version that serves, and the KiB of shared memory in a block.
+_GPUS = {
+    **dict.fromkeys((53, 60, 61, 62), (63, 48)),
+    **{70: (63, 96), 72: (63, 96), 75: (63, 64), 80: (70, 163), 86: (71, 99), 87: (74, 163), 89: (78, 99)},
+    **dict.fromkeys((90, 100, 103), (80, 227)),
+}
+_NEWER_GPU = (80, 99)
+
 
 @dataclass(frozen=True, slots=True)
 class Target:
@@ -28,12 +40,29 @@ class Target:
     cache_bytes: tuple[int, ...] = _USUAL_CACHE_BYTES
 
     def __post_init__(self) -> None:
-        if self.kind != "cpu":
-            raise ValueError(f"unknown target {self.kind!r}; the targets are: 'cpu'")
-        if not self.triple:
+        if self.kind not in _KINDS:
+            raise ValueError(f"unknown target {self.kind!r}; the targets are: {', '.join(map(repr, _KINDS))}")
+        if self.is_gpu:
+            for name, value in _gpu_fields(self.arch or (self.kind == "cuda" and _device_arch()) or _USUAL_ARCH):
+                object.__setattr__(self, name, value)
+        elif not self.triple:
             host = _host_fields()
             for name in ("triple",) if self.cpu else host:
                 object.__setattr__(self, name, host[name])
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind != "cpu"
+
+    @property
+    def capability(self) -> int:
+        """A GPU's compute capability: 86 for sm_86."""
+        return int(self.arch.removeprefix("sm_").rstrip("af"))
+
+    @property
+    def shared_bytes(self) -> int:
+        """The shared memory that one block of threads may have."""
+        return _GPUS.get(self.capability, _NEWER_GPU)[1] << 10
 
     @property
     def is_x86(self) -> bool:
@@ -77,6 +106,27 @@ class Target:
 
 def as_target(target: "str | Target") -> Target:
     return target if isinstance(target, Target) else Target(target)
+
+
+def _gpu_fields(arch: str) -> list[tuple[str, str]]:
+    name = re.fullmatch(r"sm_(\d+)[af]?", arch)
+    if name is None or (int(name[1]) < 100 and arch.replace("90a", "90") not in [f"sm_{known}" for known in _GPUS]):
+        raise ValueError(f"unknown GPU architecture {arch!r}; use one from 'sm_53' on, such as 'sm_86' or 'sm_90a'")
+    capability = int(name[1])
+    cpu, version = arch if capability < 100 else "sm_90", _GPUS.get(capability, _NEWER_GPU)[0]
+    return [("arch", arch), ("triple", "nvptx64-nvidia-cuda"), ("cpu", cpu), ("features", f"+ptx{version}")]
+
+
+def _device_arch() -> str:
+    """That of the first GPU, or nothing if there is none."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return ""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    if driver.cuInit(0) or driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), 0):
+        return ""
+    return f"sm_{major.value}{minor.value}".replace("sm_90", "sm_90a")
 
 
 @functools.cache

@@ -29,7 +29,7 @@ _UPDATES: dict[str, Callable[..., Lanes]] = {
     **{
         "xor": np.bitwise_xor,
         "exch": lambda old, new: new,
-        "cas": lambda old, seen, new: np.where(old == seen, new, old),
+        "cas": lambda old, seen, new: np.asarray(np.where(old == seen, new, old)),
     },
 }
 

@@ -23,7 +23,7 @@ from kscript_cuda.simulator.decode import (
     writer,
 )
 from kscript_cuda.simulator.memory import IN_FLIGHT, NOBODY, SEVERAL_THREADS, Lanes, Violation
-from kscript_cuda.simulator.parse import Address, Operand
+from kscript_cuda.simulator.parse import Address
 from kscript_cuda.simulator.rounding import widen
 from kscript_cuda.simulator.warps import DIVERGENT_WARP, accumulators, left_operand, tiles, together
 
@@ -208,7 +208,7 @@ class _Products:
         self.committed = np.zeros(batch.size, np.int64)
         self.reads: list[tuple[Lanes, Lanes, Lanes, int]] = []  # threads, their groups, offsets, instruction
 
-    def wait(self, batch: Batch, pending_groups: Operand) -> None:
+    def wait(self, batch: Batch, pending_groups: int) -> None:
         limit = np.zeros(batch.size, np.int64)
         limit[batch.running] = self.committed[batch.running] - pending_groups
         reads, self.reads = self.reads, []

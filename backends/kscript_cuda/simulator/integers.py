@@ -110,7 +110,8 @@ def _insert_field(decoder: Decoder) -> Action:
 @decodes("prmt")
 def _permute_bytes(decoder: Decoder) -> Action:
     def permute(low: Lanes, high: Lanes, selector: Lanes) -> Lanes:
-        source, result = _joined(low, high), np.zeros(1, np.uint64)
+        source = _joined(low, high)
+        result: Lanes = np.zeros(1, np.uint64)
         for place in range(4):
             pick = selector >> 4 * place
             byte = source >> (pick & 7) * 8 & 0xFF
@@ -165,7 +166,7 @@ def _move(decoder: Decoder) -> Action:
 @decodes("selp")
 def _select(decoder: Decoder) -> Action:
     type = decoder.type()
-    return decoder.compute(lambda a, b, condition: np.where(condition, a, b), type, type, "pred")
+    return decoder.compute(lambda a, b, condition: np.asarray(np.where(condition, a, b)), type, type, "pred")
 
 
 @decodes("setp")

@@ -125,8 +125,9 @@ class Region:
         self._history = None
 
     def check_bounds(self, kind: Access, offsets: Lanes, width: int) -> None:
+        """An atomic on a narrow cell takes the aligned word around it, so there one byte inside is enough."""
         for problem, wrong in (
-            ("out-of-bounds", offsets.view(np.uint64) >= max(self.size - width + 1, 0)),
+            ("out-of-bounds", offsets.view(np.uint64) > self.size - (1 if kind == "atomic" else width)),
             ("misaligned", offsets & width - 1),
         ):
             if wrong.any():
@@ -141,7 +142,8 @@ class Region:
     def read(self, offsets: Lanes, width: int, stamps: Lanes, instruction: int, kind: Access = "read") -> Lanes:
         """A row of `width` bytes for each offset."""
         self._track(kind, offsets, width, stamps, instruction)
-        if self._written is not None and not (written := _rows(self._written, offsets, width)).all():
+        written = np.ones((1, 1)) if self._written is None else _rows(self._written, offsets, width)
+        if not (written := written.any(axis=1, keepdims=True) if kind == "atomic" else written).all():
             position = int(np.argwhere(written == 0)[0, 0])
             action = f"{self._action(kind, offsets[position] % self.stride, width)}, which nothing has written"
             raise Violation("uninitialised read", action, position)
