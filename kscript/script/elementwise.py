@@ -83,7 +83,7 @@ def _float_type(*args: Value) -> NumpyType:
     return dtype if is_float_type(dtype) else _FLOAT64
 
 
-def _in_float64(operation: Callable[..., Value], *args: Value) -> Value:
+def in_float64(operation: Callable[..., Value], *args: Value) -> Value:
     """Compute in float64 and round once to the arguments' float type."""
     dtype = _float_type(*args)
     wide = operation(*(np.asarray(arg).astype(dtype).astype(np.float64) for arg in args))
@@ -92,7 +92,7 @@ def _in_float64(operation: Callable[..., Value], *args: Value) -> Value:
 
 def _math(name: str, operation: Callable[[Value], Value], meaning: str) -> Callable[[Value], Value]:
     def function(x: Value, /) -> Value:
-        return _in_float64(operation, x)
+        return in_float64(operation, x)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"{meaning} The result has the float type of `x`, or float64 for an integer."
@@ -132,7 +132,7 @@ trunc = _math("trunc", np.trunc, "`x` without its fraction.")
 @_elementwise
 def atan2(y: Value, x: Value, /) -> Value:
     """The angle of the point `(x, y)`, in radians."""
-    return _in_float64(np.arctan2, y, x)
+    return in_float64(np.arctan2, y, x)
 
 
 def _integer_power(base: Value, exponent: Value) -> Value:
@@ -145,7 +145,7 @@ def pow(base: Value, exponent: Value, /) -> Value:
     """`base ** exponent`. On integers it wraps, and a negative exponent truncates towards zero."""
     if is_float_type(common_type(base, exponent)):
         # With a lone exponent `np.power` takes shortcuts such as sqrt, which differ from C's pow at -0.0 and -inf.
-        return _in_float64(np.float_power, base, exponent)
+        return in_float64(np.float_power, base, exponent)
     return _in_common_type(_integer_power, base, exponent)
 
 
@@ -193,7 +193,7 @@ def _exact_fma(a: float, b: float, c: float, round_to_odd: bool) -> float:
 def fma(a: Value, b: Value, c: Value, /) -> Value:
     """`a * b + c` with a single rounding."""
     narrow = _float_type(a, b, c) != _FLOAT64  # rounding to odd first keeps the second rounding from mattering
-    return _in_float64(lambda *args: np.frompyfunc(_exact_fma, 4, 1)(*args, narrow), a, b, c)
+    return in_float64(lambda *args: np.frompyfunc(_exact_fma, 4, 1)(*args, narrow), a, b, c)
 
 
 @_elementwise
