@@ -1,0 +1,152 @@
+"""Where the expected results come from: the user's reference, or the kernel's own source run by Python."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from kscript.driver.build import build
+from kscript.driver.kernel import Kernel, parse
+from kscript.ir.nodes import Buffer, Var
+from kscript.testing.bounded import Array
+from kscript.testing.cases import Case
+from kscript.testing.domain import Domain
+from kscript.testing.subject import call_with
+
+MAX_PYTHON_WORK = 300_000  # statements
+
+
+class NoAnswer(Exception):
+    """The reference does not serve this case. With `sizes`, it would if the outputs had them."""
+
+    def __init__(self, message: str, sizes: Mapping[Var, int] | None = None) -> None:
+        super().__init__(message)
+        self.sizes = sizes or {}
+
+
+@dataclass(frozen=True, slots=True)
+class Expected:
+    """`troubles` are the floating-point exceptions that the reference ran into, by numpy's names."""
+
+    arrays: Mapping[Buffer, Array]
+    troubles: set[str] = field(default_factory=set)
+
+
+def _results(domain: Domain) -> list[Buffer]:
+    return [*domain.written, *(result.buffer for result in domain.function.results)]
+
+
+class SourceOracle:
+    """`outputs` are the arrays whose contents before the call must not matter."""
+
+    name = "py_func"
+    is_independent = False
+
+    def __init__(self, domain: Domain, kernel: Kernel) -> None:
+        self._domain, self._kernel = domain, kernel
+        self.outputs = set(domain.written) - domain.read
+
+    @cached_property
+    def _plain_loops(self) -> Callable[..., Any]:
+        return build(Kernel.from_function(self._kernel.function, auto=False))
+
+    def expect(self, case: Case, work: float) -> Expected:
+        call = self._kernel.py_func if work <= MAX_PYTHON_WORK else self._plain_loops
+        arrays = call_with(self._domain.function, call, case.arguments(self._domain))
+        return Expected({buffer: arrays[buffer] for buffer in _results(self._domain)})
+
+
+class ReferenceOracle:
+    name = "the reference"
+    is_independent = True
+
+    def __init__(self, domain: Domain, reference: Callable[..., Any]) -> None:
+        if not callable(reference):
+            raise TypeError(f"a reference is a function of the kernel's parameters, not {reference!r}")
+        self._domain, self._reference = domain, reference
+        self._positional, self._keywords = self._wanted()
+        self.outputs = {buffer for buffer in domain.written if buffer.name not in self._positional + self._keywords}
+
+    def _wanted(self) -> tuple[list[str], list[str]]:
+        domain = self._domain
+        known = list(dict.fromkeys(value.name for value in (*domain.inputs, *domain.sizes)))
+        inputs = [value.name for value in domain.inputs if value not in domain.written]
+        try:
+            parameters = list(inspect.signature(self._reference).parameters.values())
+        except ValueError:
+            return inputs, []
+        named = [parameter for parameter in parameters if parameter.name in known]
+        is_users = isinstance(self._reference, FunctionType)
+        if isinstance(self._reference, np.ufunc) or not (named or is_users):
+            return inputs, []
+        for parameter in parameters:
+            if parameter.kind is parameter.VAR_POSITIONAL and not named:
+                return inputs, []
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if parameter not in named and parameter.default is parameter.empty and not is_variadic:
+                raise TypeError(
+                    f"the reference asks for {parameter.name!r}, but {domain.function.name} has: {', '.join(known)}"
+                )
+        positional = [parameter.name for parameter in named if parameter.kind is parameter.POSITIONAL_ONLY]
+        return positional, [parameter.name for parameter in named if parameter.name not in positional]
+
+    def expect(self, case: Case, work: float) -> Expected:
+        given = {size.name: case.scalar(self._domain, size) for size in self._domain.sizes}
+        given |= case.arguments(self._domain)
+        troubles: set[str] = set()
+        try:
+            with (
+                warnings.catch_warnings(action="ignore"),
+                np.errstate(all="call", call=lambda trouble, _: troubles.add(trouble)),
+            ):
+                positional = (given[name] for name in self._positional)
+                returned = self._reference(*positional, **{name: given[name] for name in self._keywords})
+        except (ArithmeticError, IndexError, ValueError) as error:
+            raise NoAnswer(f"the reference raises {type(error).__name__}: {error}") from error
+        arrays = {buffer: _numbers(value) for buffer, value in self._matched(returned, given).items()}
+        return Expected({buffer: self._shaped(buffer, array, case) for buffer, array in arrays.items()}, troubles)
+
+    def _matched(self, returned: object, given: Mapping[str, Any]) -> dict[Buffer, object]:
+        domain, results = self._domain, _results(self._domain)
+        if returned is None and results and not self.outputs and not domain.function.results:
+            return {buffer: given[buffer.name] for buffer in results}
+        is_several = isinstance(returned, tuple) or (isinstance(returned, list) and len(results) > 1)
+        values = [] if returned is None else list(returned) if is_several else [returned]  # type: ignore[call-overload]
+        if len(values) == len(domain.function.results) > 0:
+            results = results[-len(values) :]
+        if len(values) != len(results):
+            raise TypeError(
+                f"the reference returns {len(values)} value(s), but {domain.function.name} has {len(results)} "
+                f"result(s): {', '.join(buffer.name for buffer in results)}"
+            )
+        return dict(zip(results, values, strict=True))
+
+    def _shaped(self, buffer: Buffer, array: Array, case: Case) -> Array:
+        shape = self._domain.shape(buffer, case.scalars)
+        if array.shape == shape or (array.size == 1 and set(shape) <= {1}):
+            return array.reshape(shape)
+        message = f"the reference gives {buffer.name} the shape {array.shape}, not {shape}"
+        settled = {size for other in case.arrays if other not in self.outputs for size in other.shape}
+        if buffer in self.outputs and array.ndim == len(shape):
+            differing = [
+                (size, new) for size, old, new in zip(buffer.shape, shape, array.shape, strict=True) if new != old
+            ]
+            if all(isinstance(size, Var) and size not in settled for size, _ in differing):
+                raise NoAnswer(message, {size: new for size, new in differing if isinstance(size, Var)})
+        if 0 in shape or any(other.size == 0 for other in case.arrays.values()):
+            raise NoAnswer(message)
+        return array
+
+
+def _numbers(value: object) -> Array:
+    array = np.asarray(value)
+    if array.dtype == object and all(isinstance(item, int) for item in array.flat):  # Python's unbounded integers
+        return np.asarray(array % (1 << 64)).astype(np.uint64).astype(np.int64)
+    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
+        raise TypeError(f"the reference returns {value!r}, which is not an array of real numbers")
+    return array

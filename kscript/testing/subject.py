@@ -1,0 +1,86 @@
+"""The thing under test, and the ways to run it on a case."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kscript.driver.build import build
+from kscript.driver.kernel import Kernel
+from kscript.driver.threads import forced_threads
+from kscript.ir.nodes import Buffer, Function
+from kscript.target import Target
+from kscript.testing.bounded import Array
+from kscript.testing.cases import Case
+from kscript.testing.domain import Domain
+from kscript.testing.layouts import Layout, place
+
+
+class Misbehaved(Exception):
+    """A call raised, or wrote where it must not."""
+
+
+@dataclass(frozen=True, slots=True)
+class Runner:
+    """`spelling` is Python that gives `call`. A forced variant is `dense_only`, since layouts have their own code."""
+
+    call: Callable[..., Any]
+    spelling: str
+    dense_only: bool = False
+
+
+def unscheduled(thing: object) -> Kernel:
+    kernel = thing if isinstance(thing, Kernel) else getattr(thing, "original", None) or getattr(thing, "kernel", None)
+    if not isinstance(kernel, Kernel):
+        raise TypeError(f"ks.testing takes a kernel, a Schedule or what ks.build returns, not {thing!r}")
+    return kernel
+
+
+class Subject:
+    """`scheduled` holds the IR of everything that `runners` run."""
+
+    def __init__(self, thing: Any, target: str | Target) -> None:
+        self.kernel, self.target = unscheduled(thing), target
+        self.schedule = thing if hasattr(thing, "trace") else None
+        name, on_target = self.kernel.function.name, "" if target == "cpu" else f", {target!r}"
+        if self.schedule is not None:
+            compiled, spelling = thing.build(target), f"ks.build(sch{on_target})"
+        elif isinstance(thing, Kernel):
+            compiled, spelling = build(thing, target), f"ks.build({name}{on_target})"
+        else:
+            compiled, spelling = thing, "compiled"
+        variants = compiled.variants()
+        self.scheduled: list[Function] = [variant.function for variant in variants]
+        self.runners = [Runner(compiled, name if thing is self.kernel and not on_target else spelling)]
+        if len(variants) > 1:
+            self.runners += [Runner(call, f"{spelling}.variants()[{n}]", True) for n, call in enumerate(variants)]
+
+
+def call_with(function: Function, call: Callable[..., Any], arguments: dict[str, Any]) -> dict[Buffer, Array]:
+    """Every array of the call as it stands afterwards, with the results."""
+    keywords = {param.name: arguments[param.name] for param in function.params if param.keyword_only}
+    returned = call(*(value for name, value in arguments.items() if name not in keywords), **keywords)
+    results = returned if function.returns_tuple else (returned,)[: len(function.results)]
+    arrays = {param.value: arguments[param.name] for param in function.params if isinstance(param.value, Buffer)}
+    return arrays | {result.buffer: np.asarray(value) for result, value in zip(function.results, results, strict=True)}
+
+
+def run(runner: Runner, domain: Domain, case: Case) -> dict[Buffer, Array]:
+    """Call on guarded copies of the case's arrays."""
+    layouts = {} if runner.dense_only else case.layouts
+    placed = {buffer: place(array, layouts.get(buffer, Layout.DENSE)) for buffer, array in case.arrays.items()}
+    before = {buffer: placement.storage.copy() for buffer, placement in placed.items()}
+    arguments = case.arguments(domain) | {buffer.name: placement.array for buffer, placement in placed.items()}
+    try:
+        with forced_threads() if case.threaded else nullcontext():
+            arrays = call_with(domain.function, runner.call, arguments)
+    except (ArithmeticError, AssertionError, IndexError, ValueError) as error:
+        raise Misbehaved(f"It raises {type(error).__name__} on arguments that are valid: {error}") from error
+    for buffer, placement in placed.items():
+        if buffer not in domain.written and not np.array_equal(placement.storage, before[buffer]):
+            raise Misbehaved(f"It changes its input {buffer.name}, or the memory around it.")
+        if buffer in domain.written and not placement.guards_hold(before[buffer], case.arrays[buffer]):
+            raise Misbehaved(f"It writes outside {buffer.name}.")
+    return arrays

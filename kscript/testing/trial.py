@@ -1,0 +1,87 @@
+"""Running one case and deciding whether it fails."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kscript.ir.nodes import Buffer
+from kscript.testing.bounded import Array
+from kscript.testing.cases import MAX_WORK, Case, CaseMaker
+from kscript.testing.compare import Standard, Verdict
+from kscript.testing.evaluate import Evaluation, Invalid, ReadsUnwritten, TooLong
+from kscript.testing.oracles import NoAnswer, ReferenceOracle, SourceOracle
+from kscript.testing.subject import Misbehaved, Runner, run
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    buffer: Buffer
+    got: Array
+    verdict: Verdict
+
+    @property
+    def first(self) -> tuple[int, ...]:
+        return tuple(int(n) for n in np.argwhere(self.verdict.wrong)[0])
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """`what` is a differing result, or else a sentence."""
+
+    case: Case
+    runner: Runner
+    what: Difference | str
+
+
+class Trials:
+    """`evidence` counts the cases in which a result that could have been wrong was right."""
+
+    def __init__(self, maker: CaseMaker, oracle: SourceOracle | ReferenceOracle) -> None:
+        self.maker, self.domain, self.oracle = maker, maker.domain, oracle
+        self.standard = Standard(maker.domain, oracle.is_independent)
+        self.evidence = 0
+
+    def failure(
+        self, case: Case, evaluation: Evaluation | ReadsUnwritten | None, runners: Sequence[Runner]
+    ) -> Failure | None:
+        """Raises `NoAnswer` where the reference has none."""
+        if isinstance(evaluation, ReadsUnwritten):
+            self.oracle.expect(case, 0)
+            return Failure(case, runners[0], f"{evaluation}.")
+        expected = self.oracle.expect(case, np.inf if evaluation is None else evaluation.work)
+        if evaluation is not None and (freedom := self.standard.freedom(expected)) != evaluation.freedom:
+            evaluation = self.maker.evaluate(case, freedom, evaluation.work)
+        is_evidence = False
+        for runner in runners:
+            try:
+                arrays = run(runner, self.domain, case)
+            except Misbehaved as error:
+                return Failure(case, runner, str(error))
+            for buffer, answer in expected.arrays.items():
+                if (got := arrays[buffer]).shape != answer.shape:
+                    shapes = f"{buffer.name} has the shape {got.shape}, but {self.oracle.name} gives {answer.shape}."
+                    return Failure(case, runner, shapes)
+                verdict = self.standard.judge(buffer, got, expected, evaluation)
+                if verdict.wrong.any():
+                    return Failure(case, runner, Difference(buffer, got, verdict))
+                is_evidence |= verdict.is_evidence
+        self.evidence += is_evidence
+        return None
+
+    def again(self, case: Case, runner: Runner) -> Failure | None:
+        """The failure of a changed case, which may no longer be valid."""
+        evaluation: Evaluation | ReadsUnwritten | None
+        try:
+            try:
+                allowance = 10 * self.maker.allowance if self.domain.has_while else MAX_WORK
+                evaluation = self.maker.evaluate(case, self.standard.freedom(), allowance)
+            except ReadsUnwritten as error:
+                evaluation = error
+            except TooLong:
+                if self.domain.has_while:
+                    return None
+                evaluation = None
+            return self.failure(case, evaluation, [runner])
+        except (Invalid, NoAnswer):
+            return None
