@@ -29,13 +29,19 @@ __version__ = "0.1.0"
 
 # These are imported on first use. The block below repeats them for editors and type checkers.
 _LAZY = {
+    "Array": "runtime.arrays",
     "Compiled": "driver.compiled",
+    "Event": "runtime.queues",
+    "Queue": "runtime.queues",
     "Schedule": "driver.schedule",
     "Target": "target",
     "Trace": "driver.schedule",
+    "array": "runtime.arrays",
     "auto_schedule": "driver.schedule",
     "benchmark": "driver.benchmark",
     "build": "driver.build",
+    "copy": "runtime.arrays",
+    "empty": "runtime.arrays",
     "get_num_threads": "driver.threads",
     "lower": "driver.build",
     "set_num_threads": "driver.threads",
@@ -54,6 +60,12 @@ if _typing.TYPE_CHECKING:
     from kscript.driver.schedule import auto_schedule as auto_schedule
     from kscript.driver.threads import get_num_threads as get_num_threads
     from kscript.driver.threads import set_num_threads as set_num_threads
+    from kscript.runtime.arrays import Array as Array
+    from kscript.runtime.arrays import array as array
+    from kscript.runtime.arrays import copy as copy
+    from kscript.runtime.arrays import empty as empty
+    from kscript.runtime.queues import Event as Event
+    from kscript.runtime.queues import Queue as Queue
     from kscript.target import Target as Target
 
 __all__ = [

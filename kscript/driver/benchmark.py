@@ -18,6 +18,8 @@ from kscript.driver.work import float_operations
 from kscript.ir.limits import deep_recursion
 from kscript.runtime import dlpack
 from kscript.runtime.arguments import Array, scalar
+from kscript.runtime.arrays import DeviceArray, copy
+from kscript.runtime.device import device_named, device_of
 
 _SAMPLE_SECONDS, _TOTAL_SECONDS = 0.002, 0.25
 _FEWEST_SAMPLES = 3
@@ -63,10 +65,6 @@ class Timing:
         return f"{median} {unit} ± {spread} (min {least} {unit}){''.join(rates)}"
 
 
-def _is_on_host(value: Any) -> bool:
-    return not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in dlpack.HOST_DEVICES
-
-
 def _view(value: Any) -> Array:
     return np.asarray(value) if isinstance(value, (np.ndarray, np.generic)) else dlpack.borrow(value).view()
 
@@ -84,15 +82,25 @@ class _Snapshot:
     """The contents of those arguments that a call could change."""
 
     def __init__(self, values: Sequence[Any]) -> None:
-        writable = (view for value, view in _arrays_in(values) if view.flags.writeable and _is_on_host(value))
-        self._saved = [(view, view.copy("K")) for view in writable]
+        self._saved: list[tuple[Any, Any]] = []
+        for value, view in _arrays_in(values):
+            if isinstance(value, DeviceArray):
+                self._saved.append((value, value.numpy()))
+            elif not dlpack.is_on_host(value):
+                self._saved.append((value, value.clone() if hasattr(value, "clone") else value.copy()))
+            elif view.flags.writeable:
+                self._saved.append((view, view.copy("K")))
 
     def differs(self) -> bool:
-        return any(view.tobytes("A") != saved.tobytes("A") for view, saved in self._saved)
+        on_host = (pair for pair in self._saved if isinstance(pair[0], np.ndarray))
+        return any(view.tobytes() != saved.tobytes() for view, saved in on_host)
 
     def restore(self) -> None:
-        for view, saved in self._saved:
-            view[...] = saved
+        for array, saved in self._saved:
+            if isinstance(array, DeviceArray):
+                copy(array, saved)
+            else:
+                array[...] = saved
 
 
 def _samples(call: timeit.Timer, written: Sequence[Any], before: _Snapshot) -> Iterator[float]:
@@ -116,7 +124,14 @@ def _timer(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any
     """Spells the call out, since unpacking the arguments would take longer than a small kernel does."""
     names = {f"argument_{index}": value for index, value in enumerate(args)}
     statement = f"fn({', '.join([*names, *['**kwargs'] * bool(kwargs)])})"
-    return timeit.Timer(statement, globals={"fn": fn, "kwargs": kwargs, **names})
+    device = device_named(getattr(getattr(fn, "target", None), "kind", "cpu"))
+
+    def clock() -> float:
+        if device is not None:
+            device.synchronize()
+        return time.perf_counter()
+
+    return timeit.Timer(statement, timer=clock, globals={"fn": fn, "kwargs": kwargs, **names})
 
 
 def benchmark(fn: Any, /, *args: Any, **kwargs: Any) -> Timing:
@@ -124,6 +139,8 @@ def benchmark(fn: Any, /, *args: Any, **kwargs: Any) -> Timing:
     fn = fn if callable(fn) else build(fn)
     function = fn.function if isinstance(fn, Kernel) else fn.kernel.function if isinstance(fn, Compiled) else None
     values = written = [*args, *kwargs.values()]
+    if isinstance(fn, Kernel):
+        fn = fn.for_device(device_of(values))
     if function is not None:
         with deep_recursion():
             interface = interface_of(function)

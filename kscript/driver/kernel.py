@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
 from kscript.ir.limits import deep_recursion
+from kscript.runtime.device import device_of
 from kscript.script.source import Source, source_from_text, source_of
 from kscript_cpu.callable import NativeCallable, native_calls, share_entry
 
@@ -22,14 +23,13 @@ if TYPE_CHECKING:
 
 @native_calls
 class Kernel(NativeCallable):
-    """An immutable kernel. Calling it runs it on the CPU, scheduled automatically and compiled on first use."""
-
-    _compiled: Compiled | None = None
+    """An immutable kernel. Calling it runs it where its arrays are, scheduled automatically and compiled on first use."""
 
     def __init__(self, function: Function, source: Source | None = None) -> None:
         self.function = function
         self.source = source
         self.__name__ = function.name
+        self._compiled: dict[str, Compiled] = {}
 
     @classmethod
     def from_function(cls, function: Function, auto: bool | None = None) -> Kernel:
@@ -37,16 +37,23 @@ class Kernel(NativeCallable):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Only the calls that the native entry does not take come here."""
-        if self._compiled is None:
+        device = device_of((*args, *kwargs.values()))
+        compiled = self.for_device(device)
+        try:
+            return compiled(*args, **kwargs)
+        finally:
+            if device == "cpu":
+                share_entry(compiled, self)
+
+    def for_device(self, device: str) -> Compiled:
+        """What calls with arrays on this device run."""
+        if device not in self._compiled:
             from kscript.driver.backends import compiled_class
             from kscript.target import Target
 
-            with deep_recursion():
-                self._compiled = self._compiled or compiled_class("cpu")(self, Target())
-        try:
-            return self._compiled(*args, **kwargs)
-        finally:
-            share_entry(self._compiled, self)
+            target = Target(device)
+            self._compiled.setdefault(device, compiled_class(device)(self, target))
+        return self._compiled[device]
 
     @functools.cached_property
     def py_func(self) -> Callable[..., Any]:

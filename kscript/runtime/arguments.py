@@ -57,7 +57,7 @@ def host_array(name: str, parameter: Parameter, value: Any) -> Array:
     if not hasattr(value, "__dlpack__"):
         raise TypeError(f"{subject} must be a {parameter.dtype} array (numpy or DLPack), but got {_kind_of(value)}")
     try:
-        if value.__dlpack_device__()[0] not in dlpack.HOST_DEVICES:
+        if not dlpack.is_on_host(value):
             raise BufferError(f"it is on {getattr(value, 'device', 'a GPU')}, and this kernel is built for the CPU")
         return dlpack.borrow(value).view()
     except (BufferError, RuntimeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Reads the DLPack tensors of other libraries, on any device. numpy's own reader lacks bfloat16 and GPUs."""
+"""Shares tensors with other libraries through DLPack, on any device. numpy's own support lacks bfloat16 and GPUs."""
 
 import ctypes
 import math
@@ -10,7 +10,7 @@ import numpy as np
 from kscript.ir.dtypes import DTYPES, DType
 
 CPU, CUDA, CUDA_HOST = 1, 2, 3
-HOST_DEVICES = (CPU, CUDA_HOST)
+NO_STREAM = -1  # as `stream`, asks the producer not to synchronise
 
 _VERSION = (1, 0)
 _READ_ONLY, _IS_COPY = 1, 2
@@ -77,17 +77,35 @@ class Borrowed(NamedTuple):
         return np.asarray(SimpleNamespace(__array_interface__=description, owner=self.owner)).view(self.dtype.numpy)
 
 
+def is_on_host(value: Any) -> bool:
+    return not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in (CPU, CUDA_HOST)
+
+
+def _contents(capsule: object) -> tuple[Tensor, int | None]:
+    if _capsule_name(capsule) != b"dltensor_versioned":
+        return Tensor.from_address(capsule_address(capsule)), None
+    managed = _Versioned.from_address(capsule_address(capsule))
+    return managed.tensor, managed.flags
+
+
+def lend(memory: Borrowed, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:
+    """A capsule for another library. numpy makes it and minds its lifetime; only the labels are changed."""
+    capsule = memory.view().view(f"u{memory.dtype.bytes}").__dlpack__(max_version=max_version)
+    tensor, _ = _contents(capsule)
+    tensor.device_type, tensor.device_id = device
+    tensor.data, tensor.dtype = memory.address, type_code(memory.dtype)
+    return capsule
+
+
 def borrow(value: Any, **options: object) -> Borrowed:
     """`options`, such as `stream`, go to `__dlpack__`. Raises `BufferError` for what kernels cannot use in place."""
     try:
         capsule = value.__dlpack__(max_version=_VERSION, **options)
     except TypeError:  # a producer from before DLPack 1.0
         capsule = value.__dlpack__(**options)
-    if _capsule_name(capsule) == b"dltensor_versioned":
-        managed = _Versioned.from_address(capsule_address(capsule))
-        tensor, writable = managed.tensor, not managed.flags & (_READ_ONLY | _IS_COPY)
-    else:  # The old capsule does not say, but immutable arrays, such as JAX's, have no operators that work in place.
-        tensor, writable = Tensor.from_address(capsule_address(capsule)), hasattr(value, "__iadd__")
+    tensor, flags = _contents(capsule)
+    # The old capsule has no flags, but immutable arrays, such as JAX's, have no operators that work in place.
+    writable = hasattr(value, "__iadd__") if flags is None else not flags & (_READ_ONLY | _IS_COPY)
     if tensor.dtype not in _TYPES:
         raise BufferError(f"kernels have no element type {getattr(value, 'dtype', 'like its own')}")
     dtype, numbers = _TYPES[tensor.dtype], ctypes.c_int64 * tensor.rank
