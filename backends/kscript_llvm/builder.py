@@ -97,6 +97,7 @@ class FunctionBuilder:
         self.symbol = symbol
         self.params = [f"%p{n}" for n in range(len(params))]
         self.region = Region("branch", 0, "entry")
+        self.location = ""  # debug metadata for the instructions that `do`, `value` and `once` write
         self._returns = returns
         listed = ", ".join(f"{param} {name}" for param, name in zip(params, self.params, strict=True))
         self._header = f"define {'internal ' * internal}{returns} {symbol}({listed}) nounwind {attributes} {{"
@@ -117,11 +118,11 @@ class FunctionBuilder:
     # Instructions
 
     def do(self, instruction: str) -> None:
-        self.region.lines.append(instruction)
+        self.region.lines.append(instruction + self.location)
 
     def value(self, instruction: str) -> str:
         """Run an instruction here and name its result."""
-        return self._define(instruction, self.region)
+        return self._define(instruction + self.location, self.region)
 
     def pure(self, instruction: str, *operands: str) -> str:
         """Like `value`, for an instruction that cannot trap and depends only on `operands`.
@@ -148,7 +149,7 @@ class FunctionBuilder:
         key = f"{instruction};{state}"
         known = self._numbered.get(key)
         if known is None or not known[1].is_open:
-            known = self._numbered[key] = self._define(instruction, self.region), self.region
+            known = self._numbered[key] = self.value(instruction), self.region
         return known[0]
 
     def depth_of(self, value: str) -> int:

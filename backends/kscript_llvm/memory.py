@@ -73,6 +73,7 @@ class Memory:
         self._writes: Counter[int] = Counter()
         self._epoch = 0
         self._sink = ""
+        self.vectors_are_aligned = False  # to their whole width, as lowering promises on a GPU
         self.zero_outside: dict[str, str] = {}  # for a loaded vector, the mask outside which it is zero
 
     def forget(self) -> None:
@@ -154,7 +155,7 @@ class Memory:
 
     def _read(self, storage: Storage, address: str, lanes: int) -> Value:
         type = vector_type(ELEMENT[storage.cell], lanes)
-        instruction = f"load {type}, ptr {address}, align {storage.cell.bytes}{self._tag(storage)}"
+        instruction = f"load {type}, ptr {address}, {self._aligned(storage, lanes)}"
         return Value(storage.cell, self._function.once(instruction, self._state(storage)), lanes)
 
     def _read_masked(self, storage: Storage, address: str, lanes: int, wanted: Value) -> Value:
@@ -239,7 +240,7 @@ class Memory:
         self._function.do(self._ops.intrinsic(name, "void", (cells.type, cells.ref), *addresses))
 
     def _write(self, storage: Storage, address: str, cells: Value) -> None:
-        self._function.do(f"store {cells.typed}, ptr {address}, align {storage.cell.bytes}{self._tag(storage)}")
+        self._function.do(f"store {cells.typed}, ptr {address}, {self._aligned(storage, cells.lanes)}")
 
     def _blend(self, storage: Storage, address: str, cells: Value, wanted: Value) -> None:
         if not wanted.known:
@@ -315,6 +316,9 @@ class Memory:
 
     def _state(self, storage: Storage) -> tuple[int, int]:
         return self._epoch, self._writes[storage.group]
+
+    def _aligned(self, storage: Storage, lanes: int) -> str:
+        return f"align {storage.cell.bytes * (lanes if self.vectors_are_aligned else 1)}{self._tag(storage)}"
 
     def _tag(self, storage: Storage) -> str:
         if not self._tag_groups:

@@ -283,6 +283,15 @@ class Let:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Effect:
+    """Lowered GPU code only: an instruction from `effects`, which reads or writes memory from each of `cells` on."""
+
+    name: str
+    cells: tuple[Load, ...] = ()
+    values: tuple[Expr, ...] = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Axis:
     """One coordinate of a block. The bounds mention sizes and earlier axes, and the binding mentions loops.
 
@@ -312,7 +321,9 @@ class Block:
     span: Span | None = None
 
 
-Stmt: TypeAlias = Store | Reduce | Prefetch | If | For | Unravel | While | Jump | Assert | Allocate | Let | Block
+Stmt: TypeAlias = (
+    Store | Reduce | Prefetch | If | For | Unravel | While | Jump | Assert | Allocate | Let | Effect | Block
+)
 Body: TypeAlias = tuple[Stmt, ...]
 
 

@@ -18,6 +18,7 @@ from kscript.ir.nodes import (
     Checked,
     Compare,
     Const,
+    Effect,
     Expr,
     For,
     If,
@@ -89,7 +90,7 @@ def expressions(stmt: Stmt) -> tuple[Expr, ...]:
             return (stmt.start, stmt.stop) if stmt.work is None else (stmt.start, stmt.stop, stmt.work)
         case If() | While():
             return (stmt.condition,)
-        case Reduce():
+        case Reduce() | Effect():
             return (*stmt.cells, *stmt.values)
         case Block():
             return (*(part for axis in stmt.axes for part in (axis.start, axis.stop, axis.binding)), *stmt.guard)
@@ -117,9 +118,9 @@ def map_expressions(stmt: Stmt, change: ExprMap) -> Stmt:
             return replace(stmt, start=new[0], stop=new[1], work=new[2] if new[2:] else None)
         case If() | While():
             return replace(stmt, condition=new[0])
-        case Reduce():
+        case Reduce() | Effect():
             cells = tuple(cell for cell in new[: len(stmt.cells)] if isinstance(cell, Load))
-            return Reduce(stmt.reducer, cells, new[len(stmt.cells) :], stmt.atomic)
+            return replace(stmt, cells=cells, values=new[len(stmt.cells) :])
         case Block():
             axes = tuple(
                 Axis(axis.var, new[3 * n], new[3 * n + 1], new[3 * n + 2], axis.kind)

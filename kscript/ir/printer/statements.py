@@ -13,6 +13,7 @@ from kscript.ir.nodes import (
     Block,
     Body,
     Buffer,
+    Effect,
     Expr,
     For,
     If,
@@ -127,6 +128,8 @@ class StatementPrinter:
                 self._check(stmt)
             case Prefetch(buffer, indices):
                 self.line(text.ks("prefetch", text.cell(buffer, indices)))
+            case Effect(name, cells, values):
+                self.line(f"{name}({', '.join(map(text, (*cells, *values)))})")
             case Let(var, value):
                 bound = text(value)
                 self.line(f"{self.names.declare(var)} = {bound}")
