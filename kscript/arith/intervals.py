@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 
 from kscript.arith.convert import to_facts
-from kscript.arith.poly import Atom, Factor, Poly, combine
+from kscript.arith.poly import Atom, Factor, Poly, combine, moves_with
 from kscript.ir.build import conjuncts
 from kscript.ir.nodes import Compare, Expr, Var
 
@@ -110,13 +110,7 @@ class Context:
 
     def upper(self, poly: Poly, moving: Collection[Var]) -> Poly | None:
         """A value that `poly` never exceeds, free of data and of the variables in `moving`. Uses ranges, not facts."""
-
-        def moves(factor: Factor) -> bool:
-            if isinstance(factor, Var):
-                return factor in moving
-            return factor.has_data or not factor.variables.isdisjoint(moving)
-
-        while pending := [factor for factor in poly.factors() if moves(factor)]:
+        while pending := [factor for factor in poly.factors() if moves_with(factor, moving)]:
             factor = self.innermost(pending)
             scale, rest = poly.split(factor)
             sign = self.sign(scale)

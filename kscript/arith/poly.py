@@ -3,7 +3,7 @@
 They are exact, where the IR's integers wrap, so they are made only from indices, bounds and the conditions on them.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import reduce
 from math import gcd
 from typing import Literal, TypeAlias
@@ -186,6 +186,15 @@ class Poly:
     def has_data(self) -> bool:
         return any(isinstance(factor, Atom) and factor.has_data for factor in self.factors())
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether it is the same throughout a call."""
+        return not self.has_data and all(var.role != "index" for var in self.variables)
+
+    def part_with(self, variables: Collection[Var]) -> "Poly":
+        """The terms that mention one of `variables`, or data."""
+        return Poly({m: c for m, c in self.terms.items() if any(moves_with(factor, variables) for factor in m)})
+
     def split(self, factor: Factor) -> "tuple[Poly, Poly]":
         """`(scale, rest)` with `self == scale * factor + rest`. In a square, `scale` still holds the factor."""
         scale: dict[Monomial, int] = {}
@@ -232,6 +241,12 @@ class Poly:
             return Poly.of(Atom("data", args, factor.expr, object(), frozenset().union(*mentioned)))
 
         return self.map_factors(change)
+
+
+def moves_with(factor: Factor, variables: Collection[Var]) -> bool:
+    if isinstance(factor, Var):
+        return factor in variables
+    return factor.has_data or not factor.variables.isdisjoint(variables)
 
 
 def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:

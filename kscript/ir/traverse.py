@@ -197,6 +197,11 @@ def reads_memory(*roots: Expr) -> bool:
     return any(isinstance(expr, Load) for expr in subexpressions(*roots))
 
 
+def has_fixed_shape(buffer: Buffer) -> bool:
+    """Whether the shape is known as soon as the kernel is called."""
+    return not reads_memory(*buffer.shape) and all(var.role != "index" for var in variables(*buffer.shape))
+
+
 def written_buffers(body: Iterable[Stmt]) -> list[Buffer]:
     """In order of first write."""
     found: dict[Buffer, None] = {}

@@ -9,11 +9,11 @@ from kscript.ir import promotion
 from kscript.ir.limits import deep_recursion
 from kscript.ir.nodes import Allocate, Buffer, Function, Load, Param, Result, Store
 from kscript.ir.promotion import Value
-from kscript.ir.traverse import find
+from kscript.ir.traverse import find, has_fixed_shape
 from kscript.script.parser import signature, statements
 from kscript.script.parser.context import Context
 from kscript.script.parser.flow import Plan, make_plan, same_plan
-from kscript.script.parser.placement import has_fixed_shape, place_allocations
+from kscript.script.parser.placement import place_allocations
 from kscript.script.parser.values import Array, describe
 from kscript.script.source import Source
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kscript.errors import KernelError
 from kscript.ir.nodes import Allocate, Body, Buffer, For, Load, Prefetch, Stmt, Store
-from kscript.ir.traverse import bodies, expressions, map_bodies, reads_memory, subexpressions, variables
+from kscript.ir.traverse import bodies, expressions, has_fixed_shape, map_bodies, subexpressions
 
 
 def _is_declaration(stmt: Stmt) -> bool:
@@ -61,11 +61,6 @@ def _check_shape_is_known(buffer: Buffer, first_user: Stmt) -> None:
             f"{buffer.name} is used outside the loop or branch that gives it its shape",
             hint=f"Make {buffer.name} before that loop or branch.",
         )
-
-
-def has_fixed_shape(buffer: Buffer) -> bool:
-    """Whether the shape is known as soon as the kernel is called."""
-    return not reads_memory(*buffer.shape) and all(var.role != "index" for var in variables(*buffer.shape))
 
 
 def _wrap(body: Sequence[Stmt], opening: dict[int, list[Buffer]], last: dict[Buffer, int]) -> Body:

@@ -1,0 +1,171 @@
+"""Where each block stands: the loops around it and what they say about its indices.
+
+Everything here is cached by identity, so after a step only the nests that it touched are analysed again.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from kscript.arith.convert import to_poly
+from kscript.arith.intervals import Context
+from kscript.arith.poly import Poly, product
+from kscript.errors import Error
+from kscript.ir.nodes import Assert, Axis, Block, Expr, For, Function, LoopKind, Stmt, Unravel, Var
+
+CACHE_SIZE = 1024
+
+Range = tuple[Poly, Poly]
+
+
+class Unproved(Error):
+    """A property that a kernel needs does not hold, or could not be shown. The caller says what was attempted."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Level:
+    """A loop, or with an `index` the parts of a fused one. `context` holds inside it."""
+
+    ranges: dict[Var, Range]
+    context: Context
+    kind: LoopKind = LoopKind.SERIAL
+    index: Poly | None = None
+    thread_axis: str = ""
+
+    @property
+    def var(self) -> Var:
+        return next(iter(self.ranges))
+
+    @property
+    def position(self) -> Poly:
+        """The row-major position of the parts, which is what `index` equals."""
+        return row_major(self.ranges.items())
+
+
+Path = tuple[Level, ...]
+
+
+def row_major(ranges: Iterable[tuple[Var, Range]]) -> Poly:
+    total = Poly.of(0)
+    for var, (_, extent) in ranges:
+        total = total * extent + Poly.of(var)
+    return total
+
+
+@lru_cache(CACHE_SIZE)
+def loop_level(outer: Context, var: Var, start: Expr, stop: Expr, kind: LoopKind, thread_axis: str = "") -> Level:
+    bounds = to_poly(start), to_poly(stop)
+    return Level({var: bounds}, outer.with_range(var, *bounds), kind, None, thread_axis)
+
+
+@lru_cache(CACHE_SIZE)
+def _unravel_level(outer: Context, index: Expr, parts: tuple[Var, ...], extents: tuple[Expr, ...]) -> Level:
+    ranges = {part: (Poly.of(0), to_poly(extent)) for part, extent in zip(parts, extents, strict=True)}
+    context = outer.with_facts([product([extent for _, extent in ranges.values()]) - 1 - to_poly(index)])
+    for part, bounds in ranges.items():
+        context = context.with_range(part, *bounds)
+    return Level(ranges, context, index=to_poly(index))
+
+
+def level_of(stmt: For | Unravel, outer: Context) -> Level:
+    if isinstance(stmt, For):
+        return loop_level(outer, stmt.var, stmt.start, stmt.stop, stmt.kind, stmt.thread_axis)
+    return _unravel_level(outer, stmt.index, stmt.parts, stmt.extents)
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A block under the loops of `path`. `root` is what the kernel's asserts say about its sizes."""
+
+    block: Block
+    path: Path
+    root: Context
+
+    def context_at(self, depth: int) -> Context:
+        return self.path[depth - 1].context if depth else self.root
+
+    @cached_property
+    def context(self) -> Context:
+        """What holds wherever the block runs."""
+        context = self.context_at(len(self.path))
+        for condition in self.block.guard:
+            context = context.assuming(condition)
+        return context
+
+    @cached_property
+    def bindings(self) -> dict[Var, Poly]:
+        return {axis.var: to_poly(axis.binding) for axis in self.block.axes}
+
+    @cached_property
+    def domain(self) -> "Site":
+        """The block under one loop for each axis: all of its instances, whatever the schedule."""
+        bounds = tuple((axis.var, axis.start, axis.stop) for axis in self.block.axes)
+        return _domain(bounds, self.block.body, self.root)
+
+    def depth_of(self, loop: Var) -> int | None:
+        """How many levels enclose the body of `loop`, counting the parts that it unravels into."""
+        depth = next((n + 1 for n, level in enumerate(self.path) if loop in level.ranges), None)
+        while depth is not None and depth < len(self.path) and self.path[depth].index is not None:
+            depth += 1
+        return depth
+
+
+@lru_cache(CACHE_SIZE)
+def _domain(bounds: tuple[tuple[Var, Expr, Expr], ...], body: tuple[Stmt, ...], root: Context) -> Site:
+    path: list[Level] = []
+    for var, start, stop in bounds:
+        path.append(loop_level(path[-1].context if path else root, var, start, stop, LoopKind.SERIAL))
+    return Site(Block("", tuple(Axis(var, start, stop, var) for var, start, stop in bounds), body), tuple(path), root)
+
+
+site_of = lru_cache(CACHE_SIZE)(Site)
+
+
+@lru_cache(CACHE_SIZE)
+def root_context(requires: tuple[Assert, ...]) -> Context:
+    context = Context()
+    for requirement in requires:
+        context = context.assuming(requirement.condition)
+    return context
+
+
+def _walk(stmt: Stmt, path: Path, root: Context) -> Iterator[Site]:
+    if isinstance(stmt, Block):
+        yield site_of(stmt, path, root)
+        return
+    assert isinstance(stmt, (For, Unravel))
+    inner = (*path, level_of(stmt, path[-1].context if path else root))
+    for child in stmt.body:
+        yield from _walk(child, inner, root)
+
+
+@lru_cache(CACHE_SIZE)
+def nest_sites(nest: Stmt, root: Context) -> tuple[Site, ...]:
+    return tuple(_walk(nest, (), root))
+
+
+def sites(function: Function) -> list[Site]:
+    """In source order."""
+    root = root_context(function.requires)
+    return [site for nest in function.body for site in nest_sites(nest, root)]
+
+
+def shared_depth(paths: Sequence[Path]) -> int:
+    """How many levels all the paths have in common."""
+    for depth, levels in enumerate(zip(*paths, strict=False)):
+        if any(level.var is not levels[0].var for level in levels):
+            return depth
+    return min(map(len, paths))
+
+
+def variables_of(levels: Iterable[Level]) -> list[Var]:
+    return [var for level in levels for var in level.ranges]
+
+
+def feeding(path: Path, polys: Iterable[Poly]) -> set[Var]:
+    """The loops and parts that `polys` depend on. The pieces of a fused loop feed each of its parts."""
+    found: set[Var] = {var for poly in polys for var in poly.variables if var.role == "index"}
+    for level in reversed(path):
+        if level.index is not None and not found.isdisjoint(level.ranges):
+            found |= {var for var in level.index.variables if var.role == "index"}
+    return found
