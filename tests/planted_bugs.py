@@ -227,7 +227,7 @@ EXAMPLES = {
         lambda alpha, x, y: alpha * x + y,
         {
             "scales the wrong operand": ("alpha * x[i] + y[i]", "x[i] + alpha * y[i]"),
-            "reads past the end": ("x[i] +", "x[i + 1] +"),
+            "reads past the end": ("x[i] +", "x[2 * i] +"),
         },
     ),
 }

@@ -1,11 +1,12 @@
 """`check` and the strategy behind it."""
 
 import random
-from collections import Counter
-from collections.abc import Callable, Sequence
+import statistics
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from kscript.ir.nodes import Var
 from kscript.target import Target, as_target
 from kscript.testing.bounded import Freedom
 from kscript.testing.cases import Case, CaseMaker
@@ -13,11 +14,21 @@ from kscript.testing.domain import Domain
 from kscript.testing.evaluate import Invalid
 from kscript.testing.layouts import Layout, place
 from kscript.testing.oracles import NoAnswer, ReferenceOracle, SourceOracle
-from kscript.testing.plans import Choices, Elements, Plan, Sizes, plans, require_hypothesis, sample, with_sweep
+from kscript.testing.plans import (
+    Choices,
+    Elements,
+    Plan,
+    Sizes,
+    plans,
+    require_hypothesis,
+    sample,
+    with_few_layouts,
+    with_sweep,
+)
 from kscript.testing.report import describe
 from kscript.testing.shrink import Shrinker
 from kscript.testing.subject import Runner, Subject, unscheduled
-from kscript.testing.trial import Failure, Trials
+from kscript.testing.trial import Failure, Trial, Trials
 from kscript.testing.values import Style
 
 if TYPE_CHECKING:
@@ -49,68 +60,88 @@ def check(
     number, `(lowest, highest)`, a strategy or a function that changes the drawn array, for all data or by parameter.
     """
     __tracebackhide__ = True
-    require_hypothesis()
-    if not isinstance(max_examples, int) or max_examples < 1:
-        raise ValueError(f"max_examples is a number of cases, at least 1, not {max_examples!r}")
-    kernel = unscheduled(thing)
-    domain = Domain(kernel.function)
-    oracle = SourceOracle(domain, kernel) if reference is None else ReferenceOracle(domain, reference)
-    choices = Choices(domain, sizes, elements)
+    checker = Checker(thing, reference, max_examples, sizes, elements, seed)
     subject = Subject(thing, target)
-    allowance = _SOURCE_ALLOWANCE if reference is None else _REFERENCE_ALLOWANCE
-    trials = Trials(CaseMaker(domain, choices, oracle.outputs, allowance, reference is None), oracle)
+    checker.draw(max_examples, checker.domain.boundaries(subject.scheduled, as_target(target).vector_bytes))
+    checker.check(subject)
 
-    seed = _fresh_seed() if seed is None else seed
-    styles = (*_ORDINARY_STYLES, *([Style.EXTREME] if reference is None else []))
-    boundaries = domain.boundaries(subject.scheduled, as_target(target).vector_bytes)
-    drawn = sample(plans(domain, choices, boundaries, styles), max_examples, seed)
-    free = {size: factors for size, factors in boundaries.items() if size not in choices.sizes}
-    drawn = with_sweep(drawn, free, styles, seed)
-    if (failure := _search(trials, subject.runners, drawn)) is not None:
-        raise AssertionError(describe(trials, failure, _first_wrong_step(trials, subject, failure), seed))
+
+class Checker:
+    """Cases of one kernel with their right results, which are worked out once however many subjects are checked."""
+
+    def __init__(
+        self,
+        thing: object,
+        reference: Callable[..., Any] | None,
+        max_examples: int,
+        sizes: Sizes,
+        elements: Elements,
+        seed: int | None,
+    ) -> None:
+        require_hypothesis()
+        if not isinstance(max_examples, int) or max_examples < 1:
+            raise ValueError(f"max_examples is a number of cases, at least 1, not {max_examples!r}")
+        kernel = unscheduled(thing)
+        self.domain = domain = Domain(kernel.function)
+        self.seed = _fresh_seed() if seed is None else seed
+        oracle = SourceOracle(domain, kernel) if reference is None else ReferenceOracle(domain, reference)
+        allowance = _SOURCE_ALLOWANCE if reference is None else _REFERENCE_ALLOWANCE
+        maker = CaseMaker(domain, Choices(domain, sizes, elements), oracle.outputs, allowance, reference is None)
+        self._trials = Trials(maker, oracle)
+        self._styles = (*_ORDINARY_STYLES, *([Style.EXTREME] if reference is None else []))
+        self._plans: list[Plan] = []
+        self._prepared: list[Trial | Invalid | NoAnswer] = []
+
+    def draw(self, count: int, boundaries: Mapping[Var, list[int]]) -> None:
+        choices = self._trials.maker.choices
+        drawn = sample(plans(self.domain, choices, boundaries, self._styles), count, self.seed)
+        free = {size: factors for size, factors in boundaries.items() if size not in choices.sizes}
+        self._plans = with_few_layouts(with_sweep(drawn, free, self._styles, self.seed), self.domain.buffers, self.seed)
+
+    def _each_trial(self) -> Iterator[tuple[Plan, Trial | Invalid | NoAnswer]]:
+        maker = self._trials.maker
+        for n, plan in enumerate(self._plans):
+            if n == len(self._prepared):
+                if n >= _FEWEST_CASES and maker.work > _AVERAGE_SHARE * maker.allowance * len(self._plans):
+                    return
+                try:
+                    self._prepared.append(self._trials.planned(plan))
+                except (Invalid, NoAnswer) as error:
+                    self._prepared.append(error)
+            yield plan, self._prepared[n]
+
+    def check(self, subject: Subject) -> None:
+        """Raises `AssertionError` for the first failure, shrunk, or if too few cases tested anything."""
+        __tracebackhide__ = True
+        trials = self._trials
+        trials.evidence = 0
+        for plan, trial in self._each_trial():
+            if isinstance(trial, Trial) and (failure := trials.failure(trial, subject.runners)) is not None:
+                failure = Shrinker(trials, failure, plan, self._plans).shrunk()
+                break
+        else:
+            failure = _needless_refusal(trials, subject.runners[0])
+        if failure is not None:
+            step = _first_wrong_step(trials, subject, failure)
+            raise AssertionError(describe(trials, failure, step, self.seed, subject.preamble))
+        if trials.evidence <= (tried := len(self._prepared)) // 20:
+            errors = [error for error in self._prepared if isinstance(error, Exception)]
+            obstacle = statistics.mode(map(str, errors)) if errors else "no result is finite and determined"
+            raise Untestable(
+                f"could not test {self.domain.function.name}: {tried - trials.evidence} of {tried} cases gave nothing "
+                f"to compare, mostly because {obstacle}.\n"
+                "If the kernel is right, say what it accepts with sizes= or elements=."
+            ) from (errors[-1].__cause__ if errors else None)
+
+
+class Untestable(AssertionError):
+    """No drawn case had a result that could have been wrong."""
 
 
 def _fresh_seed() -> int:
     import hypothesis
 
     return 0 if hypothesis.settings().derandomize else random.SystemRandom().getrandbits(32)
-
-
-def _search(trials: Trials, runners: Sequence[Runner], drawn: list[Plan]) -> Failure | None:
-    """The first failure, shrunk. Raises if too few of the plans tested anything."""
-    __tracebackhide__ = True
-    obstacles: Counter[str] = Counter()
-    cause, tried = None, 0
-    for plan in drawn:
-        if tried >= _FEWEST_CASES and trials.maker.work > _AVERAGE_SHARE * trials.maker.allowance * len(drawn):
-            break
-        tried += 1
-        try:
-            if (failure := _try(trials, runners, plan)) is not None:
-                return Shrinker(trials, failure, plan, drawn).shrunk()
-        except (Invalid, NoAnswer) as error:
-            obstacles[str(error)] += 1
-            cause = error.__cause__
-    if (failure := _needless_refusal(trials, runners[0])) is not None:
-        return failure
-    if trials.evidence <= tried // 20:
-        obstacle = obstacles.most_common(1)[0][0] if obstacles else "no result is finite and determined"
-        raise AssertionError(
-            f"could not test {trials.domain.function.name}: {tried - trials.evidence} of {tried} cases gave nothing to "
-            f"compare, mostly because {obstacle}.\nIf the kernel is right, say what it accepts with sizes= or elements=."
-        ) from cause
-    return None
-
-
-def _try(trials: Trials, runners: Sequence[Runner], plan: Plan) -> Failure | None:
-    freedom = trials.standard.freedom()
-    try:
-        return trials.failure(*(made := trials.maker.make(plan, freedom)), runners)
-    except NoAnswer as error:
-        if not error.sizes or any(size in trials.maker.choices.sizes for size in error.sizes):
-            raise
-        sizes = {size: int(made[0].scalars[size][0]) for size in plan.sizes} | dict(error.sizes)
-        return trials.failure(*trials.maker.make(replace(plan, sizes=sizes), freedom), runners)
 
 
 def _needless_refusal(trials: Trials, runner: Runner) -> Failure | None:

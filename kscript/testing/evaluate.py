@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from kscript.analysis.inits import hoist_inits
 from kscript.ir import nodes as ir
 from kscript.ir.nodes import Body, Buffer, Expr, For, Function, Load, Stmt, Var
 from kscript.ir.reducers import REDUCERS, updated_cells
 from kscript.ir.traverse import all_expressions, bodies, find, operands, statements, written_buffers
+from kscript.lower.unblock import unblock
 from kscript.testing import bounded
 from kscript.testing.bounded import Array, Bounded, Freedom
 from kscript.testing.memory import Memory
-from kscript.testing.unblock import without_blocks
 
 _CONTINUE, _BREAK = 1, 2
 _FIRST_CELL = np.zeros(1, np.int64)
@@ -85,7 +86,7 @@ class Program:
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        self.body = without_blocks(function.body)
+        self.body = unblock(hoist_inits(function).body)
         self.independent = {loop for loop in find(For, self.body) if _is_independent(loop)}
         self.written = set(written_buffers(self.body))
 
@@ -227,13 +228,6 @@ class Evaluation:
                 holds = lanes.spread(self._decided(stmt.condition, lanes))
                 self._run_some(stmt.then, lanes, np.flatnonzero(holds), jumps)
                 self._run_some(stmt.otherwise, lanes, np.flatnonzero(~holds), jumps)
-            case ir.Unravel():
-                rest, inside = self._decided(stmt.index, lanes), np.ones(lanes.count, bool)
-                for part, size in reversed(list(zip(stmt.parts, stmt.extents, strict=True))):
-                    extent = self._decided(size, lanes)
-                    rest, digit = np.divmod(rest, extent)
-                    lanes, inside = lanes.bind(part, digit), inside & (extent > 0)
-                self._run_some(stmt.body, lanes, np.flatnonzero(inside & (rest == 0)), jumps)
             case ir.Allocate():
                 self._allocate(stmt.buffer, lanes, (lanes.count,))
                 return self._run(stmt.body, lanes.bind(stmt.buffer, np.arange(lanes.count)))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kscript.driver.build import build
-from kscript.driver.kernel import Kernel, parse
+from kscript.driver.kernel import Kernel
 from kscript.ir.nodes import Buffer, Var
 from kscript.testing.bounded import Array
 from kscript.testing.cases import Case

@@ -23,6 +23,8 @@ Elements: TypeAlias = "ElementChoice | Mapping[str, ElementChoice] | None"
 
 _POOL_SIZE = 16  # values taken from a user's strategy for one array
 _SMALL = 40  # all sizes can be this large at once
+_STRIDING = (Layout.PADDED, Layout.STRIDED, Layout.TRANSPOSED, Layout.REVERSED)
+_EDGES = ((1, 1), (2, 1), (1, 0), (1, -1))  # as multiples of a factor, and steps from there
 _USUAL_SIZES = (1, 2, 3, 4, 5, 6, 7, 9, 11, 13, 0)
 
 
@@ -90,8 +92,7 @@ def _by_name(option: str, given: Any, known: Sequence[Any], by_default: Sequence
 def _around(factors: Iterable[int]) -> list[int]:
     """Just over each factor first, since that runs both the main body and the tail."""
     factors = list(factors)
-    twice = [2 * factor + 1 for factor in factors if 2 * factor < _SMALL]
-    return list(dict.fromkeys([factor + step for step in (1, 0, -1) for factor in factors] + twice))
+    return list(dict.fromkeys(times * factor + step for times, step in _EDGES for factor in factors))
 
 
 def plans(
@@ -108,7 +109,10 @@ def plans(
         for value, choice in choices.elements.items()
         if isinstance(choice, st.SearchStrategy)
     }
-    layouts = st.fixed_dictionaries(dict.fromkeys(domain.buffers, st.sampled_from(Layout)))
+    dense = [layout for layout in Layout if layout not in _STRIDING]
+    layouts = st.one_of(
+        st.fixed_dictionaries(dict.fromkeys(domain.buffers, st.sampled_from(kinds))) for kinds in (dense, list(Layout))
+    )
     return st.builds(
         Plan,
         sizes=st.tuples(*map(size, domain.sizes)).map(lambda drawn: dict(zip(domain.sizes, drawn, strict=True))),
@@ -176,3 +180,12 @@ def with_sweep(
         replace(plan, threaded=n % 2 == 1, layouts={} if n % 3 < 2 else plan.layouts) for n, plan in enumerate(swept)
     ]
     return swept + drawn[len(swept) :]
+
+
+def with_few_layouts(drawn: list[Plan], buffers: Sequence[Input], seed: int) -> list[Plan]:
+    """Each mix of strides is compiled on its own, so all the plans share two."""
+    shifts = random.Random(seed).sample(range(len(_STRIDING)), 2)
+    mixes = cycle({b: _STRIDING[(n + shift) % len(_STRIDING)] for n, b in enumerate(buffers)} for shift in shifts)
+    return [
+        replace(plan, layouts=next(mixes)) if set(plan.layouts.values()) & set(_STRIDING) else plan for plan in drawn
+    ]

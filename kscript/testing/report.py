@@ -1,7 +1,7 @@
 """A failure in words, with Python that reproduces it."""
 
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -136,7 +136,7 @@ def _depends_on_contents(trials: Trials, failure: Failure, buffer: Buffer) -> bo
     )
 
 
-def describe(trials: Trials, failure: Failure, step: str, seed: int) -> str:
+def describe(trials: Trials, failure: Failure, step: str, seed: int, preamble: Sequence[str]) -> str:
     domain, case, oracle = trials.domain, failure.case, trials.oracle.name
     sizes = ", ".join(f"{size.name}={case.scalars[size][0]}" for size in domain.sizes)
     lines = [
@@ -146,8 +146,8 @@ def describe(trials: Trials, failure: Failure, step: str, seed: int) -> str:
         *_hints(trials, failure),
     ]
     if (snippet := _snippet(domain, failure)) is None:
-        return "\n".join([*lines, f"To reproduce it, pass seed={seed} to check."])
-    lines.append(f"To reproduce it, pass seed={seed} to check, or run:")
+        return "\n".join([*lines, f"To reproduce it, pass seed={seed}.", *preamble])
+    lines.append(f"To reproduce it, pass seed={seed}, or run:")
     return "\n".join(
-        [*lines, "", *(f"    {line}" for line in ("import numpy as np", "import kscript as ks", *snippet))]
+        [*lines, "", *(f"    {line}" for line in ("import numpy as np", "import kscript as ks", *preamble, *snippet))]
     )

@@ -39,7 +39,7 @@ def unscheduled(thing: object) -> Kernel:
 
 
 class Subject:
-    """`scheduled` holds the IR of everything that `runners` run."""
+    """`scheduled` holds the IR of everything that `runners` run, and `preamble` is Python that their spelling needs."""
 
     def __init__(self, thing: Any, target: str | Target) -> None:
         self.kernel, self.target = unscheduled(thing), target
@@ -51,6 +51,9 @@ class Subject:
             compiled, spelling = build(thing, target), f"ks.build({name}{on_target})"
         else:
             compiled, spelling = thing, "compiled"
+        self.preamble: list[str] = []
+        if self.schedule is not None:
+            self.preamble = [f"sch = ks.Schedule({name})", *map(str, self.schedule.trace)]
         variants = compiled.variants()
         self.scheduled: list[Function] = [variant.function for variant in variants]
         self.runners = [Runner(compiled, name if thing is self.kernel and not on_target else spelling)]

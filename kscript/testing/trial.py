@@ -1,7 +1,7 @@
 """Running one case and deciding whether it fails."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,8 +10,18 @@ from kscript.testing.bounded import Array
 from kscript.testing.cases import MAX_WORK, Case, CaseMaker
 from kscript.testing.compare import Standard, Verdict
 from kscript.testing.evaluate import Evaluation, Invalid, ReadsUnwritten, TooLong
-from kscript.testing.oracles import NoAnswer, ReferenceOracle, SourceOracle
+from kscript.testing.oracles import Expected, NoAnswer, ReferenceOracle, SourceOracle
+from kscript.testing.plans import Plan
 from kscript.testing.subject import Misbehaved, Runner, run
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """A case with its right results. `evaluation` bounds their rounding, unless the case is too large for that."""
+
+    case: Case
+    expected: Expected
+    evaluation: Evaluation | ReadsUnwritten | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,16 +52,31 @@ class Trials:
         self.standard = Standard(maker.domain, oracle.is_independent)
         self.evidence = 0
 
-    def failure(
-        self, case: Case, evaluation: Evaluation | ReadsUnwritten | None, runners: Sequence[Runner]
-    ) -> Failure | None:
+    def prepare(self, case: Case, evaluation: Evaluation | ReadsUnwritten | None) -> Trial:
         """Raises `NoAnswer` where the reference has none."""
         if isinstance(evaluation, ReadsUnwritten):
-            self.oracle.expect(case, 0)
-            return Failure(case, runners[0], f"{evaluation}.")
+            return Trial(case, self.oracle.expect(case, 0), evaluation)
         expected = self.oracle.expect(case, np.inf if evaluation is None else evaluation.work)
         if evaluation is not None and (freedom := self.standard.freedom(expected)) != evaluation.freedom:
             evaluation = self.maker.evaluate(case, freedom, evaluation.work)
+        return Trial(case, expected, evaluation)
+
+    def planned(self, plan: Plan) -> Trial:
+        """Raises `Invalid` or `NoAnswer`. Sizes that only outputs have are taken from the reference's answer."""
+        freedom = self.standard.freedom()
+        case, evaluation = self.maker.make(plan, freedom)
+        try:
+            return self.prepare(case, evaluation)
+        except NoAnswer as error:
+            if not error.sizes or any(size in self.maker.choices.sizes for size in error.sizes):
+                raise
+            sizes = {size: int(case.scalars[size][0]) for size in plan.sizes} | dict(error.sizes)
+            return self.prepare(*self.maker.make(replace(plan, sizes=sizes), freedom))
+
+    def failure(self, trial: Trial, runners: Sequence[Runner]) -> Failure | None:
+        case, expected, evaluation = trial.case, trial.expected, trial.evaluation
+        if isinstance(evaluation, ReadsUnwritten):
+            return Failure(case, runners[0], f"{evaluation}.")
         is_evidence = False
         for runner in runners:
             try:
@@ -82,6 +107,6 @@ class Trials:
                 if self.domain.has_while:
                     return None
                 evaluation = None
-            return self.failure(case, evaluation, [runner])
+            return self.failure(self.prepare(case, evaluation), [runner])
         except (Invalid, NoAnswer):
             return None
