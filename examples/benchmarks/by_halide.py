@@ -13,10 +13,12 @@ def _inputs(count, rank):
     return [hl.ImageParam(hl.Float(32), rank) for _ in range(count)]
 
 
-def add():
+def add(parallel=False):
     (a, b), x, out = _inputs(2, 1), hl.Var(), hl.Func()
     out[x] = a[x] + b[x]
     out.vectorize(x, LANES, hl.TailStrategy.GuardWithIf)
+    if parallel:
+        out.parallel(x)
     return out.compile_to_callable([a, b], TARGET)
 
 

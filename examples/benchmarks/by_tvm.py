@@ -6,20 +6,21 @@ import numpy as np
 import tvm
 from tvm import te, topi
 
-import kscript as ks
-
 TARGET = tvm.target.Target({"kind": "llvm", "mcpu": str(tvm.get_global_func("target.llvm_get_system_cpu")())})
-LANES = ks.Target("cpu").vector_bytes // 4
+LANES = 16 if tvm.target.codegen.target_has_features("avx512f", TARGET) else 8
 
 
 def build(schedule):
     return tvm.compile(schedule.mod, target=TARGET).jit()["main"]
 
 
-def add():
+def add(parallel=False):
     n = te.var("n")
     a, b = te.placeholder((n,), name="a"), te.placeholder((n,), name="b")
-    return tvm.s_tir.Schedule(te.create_prim_func([a, b, te.compute((n,), lambda i: a[i] + b[i], name="out")]))
+    sch = tvm.s_tir.Schedule(te.create_prim_func([a, b, te.compute((n,), lambda i: a[i] + b[i], name="out")]))
+    if parallel:
+        sch.parallel(*sch.get_loops(sch.get_sblock("out")))
+    return sch
 
 
 def matmul(m, k, n, rows=4):
