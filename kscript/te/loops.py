@@ -5,7 +5,22 @@ from dataclasses import replace
 
 from kscript.ir import promotion
 from kscript.ir.build import ZERO, is_const
-from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Expr, For, If, Load, Reduce, Select, Stmt, Store, Var
+from kscript.ir.nodes import (
+    Allocate,
+    Binary,
+    Block,
+    Body,
+    Buffer,
+    Expr,
+    For,
+    If,
+    Load,
+    Reduce,
+    Select,
+    Stmt,
+    Store,
+    Var,
+)
 from kscript.ir.reducers import REDUCERS
 from kscript.ir.traverse import map_operands, subexpressions
 from kscript.te.formula import origins_of
@@ -105,10 +120,20 @@ def _update(reducer: str, cells: tuple[Load, ...], values: tuple[Expr, ...]) -> 
     return Reduce(reducer, cells, values)
 
 
+def _tile(stage: Stage, values: Sequence[Expr]) -> Block:
+    """One block, so that its cells keep the work that they share."""
+    body: list[Stmt] = []
+    for cell, value, guard in zip(stage.cells, values, stage.guards, strict=True):
+        store = Store(cell.buffer, cell.indices, value)
+        body.append(store if is_const(guard, True) else If(guard, (store,)))
+    return Block(stage.buffers[0].name, (), tuple(body))
+
+
 def stage_loops(stage: Stage) -> Body:
+    values, outputs = [promotion.concrete(formula.value) for formula in stage.formulas], stage.cells
+    if stage.guards:
+        return nest(stage.indices, stage.extents, (_tile(stage, values),))
     scope = Expansion(origins_of(*stage.formulas))
-    values = [promotion.concrete(formula.value) for formula in stage.formulas]
-    outputs = [Load(buffer, stage.indices) for buffer in stage.buffers]
     targets = {value.buffer: cell for value, cell in zip(values, outputs, strict=True) if isinstance(value, Load)}
     for value in values:
         if reduction := scope.waiting(value):
@@ -118,4 +143,4 @@ def stage_loops(stage: Stage) -> Body:
         for value, cell in zip(values, outputs, strict=True)
         if scope(value) is not cell
     ]
-    return nest(stage.indices, stage.buffers[0].shape, scope.ending(*stores))
+    return nest(stage.indices, stage.extents, scope.ending(*stores))

@@ -25,11 +25,20 @@ Extent: TypeAlias = int | SizeExpr | Formula
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Stage:
-    """One nest of loops over `indices`, which sets a cell of each of `buffers` to its formula."""
+    """One nest of loops over `indices`, which sets each of `cells` to its formula.
 
-    buffers: tuple[Buffer, ...]
+    A stage that fills a tile of one buffer at a time has a guard for each cell, since a tile may overhang.
+    """
+
     indices: tuple[Var, ...]
+    extents: tuple[Expr, ...]
+    cells: tuple[Load, ...]
     formulas: tuple[Formula, ...]
+    guards: tuple[Expr, ...] = ()
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(cell.buffer for cell in self.cells))
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -110,6 +119,6 @@ def compute(shape: Extent | Sequence[Extent], fn: Callable[..., Any], name: str 
         Buffer(identifier(label), promotion.concrete(formula.value).dtype, sizes)
         for label, formula in zip(names, formulas, strict=True)
     )
-    stage = Stage(buffers, indices, formulas)
+    stage = Stage(indices, sizes, tuple(Load(buffer, indices) for buffer in buffers), formulas)
     tensors = tuple(Tensor(buffer, given, stage) for buffer in buffers)
     return tensors if isinstance(result, (tuple, list)) else tensors[0]
