@@ -166,7 +166,7 @@ def _classify(block: Block, loops: Loops, root: Context) -> Block:
         scopes = [loop for loop in write.touch.place.loops if loop.var in _repeating(write)]
         if write.touch.update and any(
             _only_updated(write.touch.buffer, scope)
-            for scope in ([*scopes, block] if reducing.intersection(_repeating(write)) else scopes)
+            for scope in ([*scopes, replace(block, init=())] if reducing.intersection(_repeating(write)) else scopes)
         ):
             originals.pop(write.touch.update, None)
     body = rewrite_statements(proposed, lambda stmt: originals.get(stmt, stmt)) if originals else proposed
