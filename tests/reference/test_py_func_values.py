@@ -188,3 +188,10 @@ def test_an_init_runs_once_before_its_reduction(loops, axes, columns):
     x, out = np.arange(3 * columns, dtype=np.int32).reshape(3, columns), np.full(3, -1, np.int32)
     ks.parse(ROW_SUM.format(loops=loops, axes=axes)).py_func(x, out)
     np.testing.assert_array_equal(out, x.sum(axis=1) + 5)
+
+
+def test_an_init_runs_at_the_first_step_where_one_loop_also_picks_the_cell():
+    axes = "vi = ks.axis.spatial(M, f // N); vk = ks.axis.reduce(N, f % N)"
+    x, out = np.arange(12, dtype=np.int32).reshape(3, 4), np.full(3, -1, np.int32)
+    ks.parse(ROW_SUM.format(loops="for f in range(M * N):", axes=axes)).py_func(x, out)
+    np.testing.assert_array_equal(out, x.sum(axis=1) + 5)

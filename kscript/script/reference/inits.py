@@ -24,11 +24,12 @@ _AXES: dict[int, str] = {
 
 @dataclass(frozen=True, slots=True, eq=False)
 class _Local:
-    """`kind` is the letter of an axis."""
+    """`kind` is the letter of an axis, and `extent` is its own unless it takes a loop's."""
 
     target: ast.expr
     value: ast.expr
     kind: str = ""
+    extent: ast.expr | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -146,7 +147,8 @@ class Hoister:
             for n, part in enumerate(targets):
                 yield _Local(part, _nth(_elements(loops), n, len(kinds)), kinds[n])
         elif isinstance(value, ast.Call) and (kind := _AXES.get(id(self._meaning(value.func)))):
-            yield _Local(target, _arguments(value, "extent", "value")["value"], kind)
+            given = _arguments(value, "extent", "value")
+            yield _Local(target, given["value"], kind, given["extent"])
         elif len(targets) == len(_elements(value)):
             yield from map(_Local, targets, _elements(value))
         else:
@@ -168,35 +170,49 @@ class Hoister:
                 names |= _names(step.iter.args[0])
         return found
 
-    def _reducing(self, init: ast.With, others: Sequence[ast.stmt], path: Sequence[_Step]) -> set[ast.expr]:
-        """Without declared axes, a loop reduces if the block uses it and the init does not."""
-        used = self._feeding(_names(*init.body), path)
-        own = {id(node) for stmt in others for node in ast.walk(stmt)}
-        axes = [step for step in path if isinstance(step, _Local) and step.kind and id(step.target) in own]
-        if not axes:
-            return self._feeding(_names(*others), path) - used
-        return self._feeding(set(), path, [axis for axis in axes if axis.kind != "S" and axis.target not in used])
-
     def _hoist(self, init: ast.With, others: Sequence[ast.stmt], path: Sequence[_Step]) -> list[ast.stmt]:
-        """Files the init under the loop that it goes in front of. Without such a loop it stays, and is returned."""
-        reducing = self._reducing(init, others, path)
+        """Files the init under the loop that it goes in front of, and gives what stays in its place."""
+        used = self._feeding(_names(*init.body), path)
+        own = {node for stmt in others for node in ast.walk(stmt)}
+        axes = [step for step in path if isinstance(step, _Local) and step.kind and step.target in own]
+        along = [axis for axis in axes if axis.kind == "R"]
+        targets = {part for step in path if isinstance(step, ast.For) for part in _elements(step.target)}
+        reducing = self._feeding(set(), path, along) if axes else targets - used
         loops = [step for step in path if isinstance(step, ast.For) and reducing.intersection(_elements(step.target))]
         if not loops:
             return init.body
         calls = [node.value for node in others if isinstance(node, ast.Expr) and self._calls(node, functions.where)]
         guards = [part for call in calls if isinstance(call, ast.Call) for part in _conditions(call.args[0])]
+        kept, missing = self._without(reducing, [*path[path.index(loops[0]) :], *guards])
+        needed = [*init.body, *(step.iter for step in kept if isinstance(step, ast.For))]
+        if not missing & _names(*needed):
+            self._inits.setdefault(loops[0], []).extend(_nest(kept, init))
+            return []
+        # One loop both reduces and picks the cell, as in `f // K` and `f % K`, so the init runs at the first step.
+        steps = [(axis.target, self._start(axis, path)) for axis in along]
+        firsts = [ast.Compare(changed(name, ctx=ast.Load()), [ast.Eq()], [start]) for name, start in steps]
+        return _nest(list(map(_Condition, firsts)), init)
+
+    def _start(self, axis: _Local, path: Sequence[_Step]) -> ast.expr:
+        if axis.extent is not None:
+            return _elements(axis.extent)[0] if isinstance(axis.extent, ast.Tuple) else ast.Constant(0)
+        loop = [step for step in path if isinstance(step, ast.For) and _names(axis.value) <= _names(step.target)][-1]
+        bounds = [arg for arg in getattr(loop.iter, "args", ()) if not isinstance(self._meaning(arg), str)]
+        return bounds[0] if len(bounds) > 1 and not self._calls(loop.iter, functions.unravel) else ast.Constant(0)
+
+    def _without(self, reducing: set[ast.expr], steps: Sequence[_Step]) -> tuple[list[_Step], set[str]]:
+        """The steps that do not depend on the reducing loops, and the names that are then missing."""
         kept: list[_Step] = []
         missing: set[str] = set()
-        for step in [*path[path.index(loops[0]) :], *guards]:
-            if isinstance(step, ast.For) and step in loops:
+        for step in steps:
+            if isinstance(step, ast.For) and (parts := reducing.intersection(_elements(step.target))):
                 kept += self._other_parts(step, reducing)
-                missing |= _names(*reducing.intersection(_elements(step.target)))
+                missing |= _names(*parts)
             elif isinstance(step, _Local) and missing & _names(step.value):
                 missing |= _names(step.target)
             elif not (isinstance(step, _Condition) and missing & _names(step.test)):
                 kept.append(step)
-        self._inits.setdefault(loops[0], []).extend(_nest(kept, init))
-        return []
+        return kept, missing
 
     def _other_parts(self, loop: ast.For, reducing: set[ast.expr]) -> Iterator[ast.For]:
         """Of loops that were fused, those that do not reduce run on their own."""
