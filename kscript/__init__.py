@@ -43,6 +43,7 @@ _LAZY = {
     "copy": "runtime.arrays",
     "empty": "runtime.arrays",
     "get_num_threads": "driver.threads",
+    "load": "driver.saved",
     "lower": "driver.build",
     "set_num_threads": "driver.threads",
 }
@@ -55,6 +56,7 @@ if _typing.TYPE_CHECKING:
     from kscript.driver.build import build as build
     from kscript.driver.build import lower as lower
     from kscript.driver.compiled import Compiled as Compiled
+    from kscript.driver.saved import load as load
     from kscript.driver.schedule import Schedule as Schedule
     from kscript.driver.schedule import Trace as Trace
     from kscript.driver.schedule import auto_schedule as auto_schedule

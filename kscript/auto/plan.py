@@ -14,5 +14,9 @@ def size_classes(function: Function, target: Target) -> list[Hashable]:
     return [()]
 
 
+def conditions(function: Function, target: Target, key: Hashable) -> tuple[Expr, ...]:
+    return ()
+
+
 def schedule(function: Function, target: Target, key: Hashable) -> Function:
     return function

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from kscript.driver import cache
 from kscript.driver.kernel import Kernel
 from kscript.ir.limits import deep_recursion
 from kscript.runtime.arguments import Aliases, Array, Layout, overlap_error
-from kscript.runtime.interface import Binary, Interface
+from kscript.runtime.files import FilePath, replace_file
+from kscript.runtime.interface import Binary
 from kscript.target import Target
 from kscript_cpu.callable import NativeCallable
 
 if TYPE_CHECKING:
-    from kscript.ir.nodes import Buffer, Function, Var
+    from kscript.ir.nodes import Buffer, Function
 
 
 class Arrangement(NamedTuple):
@@ -32,27 +35,42 @@ class Variant:
         self.loaded: Any = None
 
 
+Variants: TypeAlias = dict[Arrangement, list[Variant]]
+
+
+def variants_to_json(variants: Variants) -> tuple[list[dict[str, Any]], list[bytes]]:
+    """A description of each variant, and the code of each."""
+    pairs = [(arrangement, variant) for arrangement, group in variants.items() for variant in group]
+    descriptions = [
+        arrangement._asdict() | {"size_class": variant.size_class, "details": variant.binary.details}
+        for arrangement, variant in pairs
+    ]
+    return descriptions, [variant.binary.code for _, variant in pairs]
+
+
+def variants_from_json(descriptions: Sequence[Mapping[str, Any]], codes: Sequence[bytes]) -> Variants:
+    variants: Variants = {}
+    for item, code in zip(descriptions, codes, strict=True):
+        layouts = tuple(steps and tuple(steps) for steps in item["layouts"])
+        group = variants.setdefault(Arrangement(layouts, tuple(map(tuple, item["aliases"]))), [])
+        group.append(Variant(item["size_class"], Binary(code, item["details"])))
+    return variants
+
+
 class Compiled(NativeCallable):
     """A callable that compiles one variant for each arrangement of arguments and class of sizes, on first need.
 
-    `function` is what it builds, and `kernel` is the kernel as it was written, before any schedule.
+    `built` is the kernel that it builds, and `kernel` is that one as it was written, before any schedule.
     """
 
-    def __init__(
-        self, built: Kernel, target: Target, original: Kernel | None = None, interface: Interface | None = None
-    ) -> None:
-        self._built = built
+    def __init__(self, built: Kernel, target: Target, original: Kernel | None = None) -> None:
+        self.built = built
         self.kernel = built if original is None else original
         self.target = target
-        if interface is None:
-            from kscript.driver.signature import interface_of
-
-            with deep_recursion():
-                interface = interface_of(self.kernel.function)
-        self.interface = interface
-        self.__name__ = interface.name
-        self._variants: dict[Arrangement, list[Variant]] = {}
-        self._needs_copy: set[tuple[Arrangement, str]] = set()
+        self.interface = self.kernel.interface
+        self.__name__ = self.interface.name
+        self._variants: Variants = {}
+        self._needs_copy: set[tuple[Arrangement, Hashable]] = set()
 
     # What a back end provides
 
@@ -73,68 +91,115 @@ class Compiled(NativeCallable):
 
     def known_variants(self, arrangement: Arrangement) -> Sequence[Variant]:
         """Those that need no compiling."""
-        return self._variants.setdefault(arrangement, [])
+        if arrangement not in self._variants:
+            self._variants.setdefault(arrangement, self._cached(arrangement))
+        return self._variants[arrangement]
+
+    def _cache_key(self, arrangement: Arrangement) -> object:
+        return "code", self.built.digest, self.kernel.digest, self.target, arrangement
+
+    def _cached(self, arrangement: Arrangement) -> list[Variant]:
+        entry = cache.read(self._cache_key(arrangement))
+        return variants_from_json(entry[0]["variants"], entry[1])[arrangement] if entry else []
+
+    def _store(self, arrangement: Arrangement, variant: Variant) -> None:
+        self._variants[arrangement].append(variant)
+        group = {each.size_class: each for each in (*self._cached(arrangement), *self._variants[arrangement])}
+        descriptions, codes = variants_to_json({arrangement: list(group.values())})
+        cache.write(self._cache_key(arrangement), {"variants": descriptions}, codes)
+
+    def adopt(self, variants: Variants) -> None:
+        """Take code that this very compiler made for this kernel and target."""
+        self._variants.update(variants)
 
     def variant_for(self, arrangement: Arrangement, arrays: Sequence[Array]) -> Variant | None:
         """Check the arrays' shapes, and find or compile their variant. None asks for copies of the aliased inputs."""
         from kscript.driver.signature import bind_sizes
+        from kscript.driver.variants import size_class_of, with_layouts
 
         with deep_recursion():
-            return self._variant(arrangement, bind_sizes(self.function, arrays))
+            sizes, function = bind_sizes(self.function, arrays), with_layouts(self.function, arrangement.layouts)
+            return self._variant(arrangement, function, size_class_of(function, self.target, sizes))
 
-    def _variant(self, arrangement: Arrangement, sizes: Mapping[Var, int]) -> Variant | None:
-        from kscript.driver import variants
+    def _variant(self, arrangement: Arrangement, function: Function, size_class: Hashable) -> Variant | None:
+        from kscript.driver.variants import buffer_at, scheduled_for, unsafe_aliases
 
-        function = variants.with_layouts(self.function, arrangement.layouts)
-        size_class = variants.size_class_of(function, self.target, sizes)
         for variant in self.known_variants(arrangement):
-            if variant.size_class == size_class:
+            if variant.size_class == repr(size_class):
                 return variant
         if (arrangement, size_class) in self._needs_copy:
             return None
-        for pair in variants.unsafe_aliases(self.kernel.function, arrangement.aliases):
+        for pair in unsafe_aliases(self.kernel.function, arrangement.aliases):
             raise overlap_error(self.interface, *pair, "are the same array, but this kernel cannot work in place")
-        scheduled = variants.scheduled_for(function, self.target, sizes)
-        if variants.unsafe_aliases(scheduled, arrangement.aliases):
+        scheduled = scheduled_for(function, self.target, size_class)
+        if unsafe_aliases(scheduled, arrangement.aliases):
             self._needs_copy.add((arrangement, size_class))
             return None
-        may_alias = frozenset(variants.buffer_at(scheduled, at) for pair in arrangement.aliases for at in pair)
-        variant = Variant(size_class, self._generate(scheduled, may_alias))
-        self._variants[arrangement].append(variant)
+        may_alias = frozenset(buffer_at(scheduled, at) for pair in arrangement.aliases for at in pair)
+        variant = Variant(repr(size_class), self._generate(scheduled, may_alias))
+        self._store(arrangement, variant)
         return variant
 
     def prepare(self) -> None:
         """Compile for large, dense arguments, unless there is code for dense ones already."""
+        if not self.known_variants(self.dense):
+            from kscript.driver.variants import size_class_of
+
+            with deep_recursion():
+                self._variant(self.dense, self.function, size_class_of(self.function, self.target, {}))
+
+    def compile_every_size(self) -> Variants:
+        """All the code so far, with that for dense arguments of any size."""
+        from kscript.driver.variants import size_classes
+
         with deep_recursion():
-            if not self.known_variants(self.dense):
-                self._variant(self.dense, {})
+            for size_class in size_classes(self.function, self.target):
+                self._variant(self.dense, self.function, size_class)
+            return {arrangement: list(group) for arrangement, group in self._variants.copy().items()}
 
     # What users see
 
     @property
     def function(self) -> Function:
-        return self._built.function
+        return self.built.function
 
     def source(self, kind: str = "llvm") -> str:
         """The code for large, dense arguments: "lowered", "llvm", and "asm" or "ptx"."""
-        from kscript.driver.variants import scheduled_for
+        from kscript.driver.variants import scheduled_for, size_class_of
 
         with deep_recursion():
-            return self._source(scheduled_for(self.function, self.target, {}), kind)
+            large = size_class_of(self.function, self.target, {})
+            return self._source(scheduled_for(self.function, self.target, large), kind)
 
     def variants(self) -> list[Compiled]:
         """The schedule of each class of sizes, as a callable that uses it at every size."""
-        from kscript.driver.variants import every_schedule
+        from kscript.driver.variants import scheduled_for, size_classes
 
-        if not self.function.auto:
+        function, target = self.function, self.target
+        if not function.auto:
             return [self]
         with deep_recursion():
-            kernels = [Kernel.from_function(each, auto=False) for each in every_schedule(self.function, self.target)]
-        return [type(self)(each, self.target, self.kernel, self.interface) for each in kernels]
+            schedules = [
+                scheduled_for(function, target, key, exclusive=False) for key in size_classes(function, target)
+            ]
+        return [type(self)(Kernel.from_function(each, auto=False), target, self.kernel) for each in schedules]
+
+    def to_bytes(self) -> bytes:
+        """What `save` writes."""
+        from kscript.driver.saved import to_bytes
+
+        return to_bytes(self)
+
+    def save(self, path: FilePath) -> None:
+        """Write one self-contained file for `ks.load`. If that fails, an older file stays as it was."""
+        replace_file(path, [self.to_bytes()])
+
+    def export_c(self, folder: FilePath) -> tuple[Path, Path]:
+        """Write an object file and a header for a C program, and give their paths."""
+        raise ValueError(f"export_c takes code for the CPU, but this is built for {self.target.kind!r}")
 
     def __repr__(self) -> str:
-        names = ", ".join(parameter.name for parameter in self.interface.parameters)
-        return f"<{self.__name__}({names}) compiled for {self.target.kind}>"
+        return f"<{self.interface} compiled for {self.target.kind}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._built, self.target, self.kernel, self.interface)
+        return type(self), (self.built, self.target, self.kernel)

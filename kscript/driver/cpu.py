@@ -77,6 +77,14 @@ class CpuCompiled(Compiled):
         yield from self.known_variants(arrangement)
         yield self.variant_for(arrangement, arrays)
 
+    def dense_code(self) -> Loaded:
+        """For native callers of a kernel whose shapes are constants, which has one variant for dense arrays."""
+        self.prepare()
+        variant = self.known_variants(self.dense)[0]
+        self._load(variant)
+        loaded: Loaded = variant.loaded
+        return loaded
+
     def _load(self, variant: Variant) -> Dispatcher:
         if variant.loaded is None:
             if not self.target.runs_here:

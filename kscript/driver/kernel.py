@@ -8,11 +8,14 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, overload
 
+from kscript.errors import KernelError
 from kscript.ir.limits import deep_recursion
 from kscript.runtime.device import device_of
+from kscript.runtime.interface import Interface
 from kscript.script.source import Source, source_from_text, source_of
 from kscript_cpu.callable import NativeCallable, native_calls, share_entry
 
@@ -26,10 +29,54 @@ class Kernel(NativeCallable):
     """An immutable kernel. Calling it runs it where its arrays are, scheduled automatically and compiled on first use."""
 
     def __init__(self, function: Function, source: Source | None = None) -> None:
-        self.function = function
+        self._start(function.name, lambda: function, source)
+
+    def _start(self, name: str, make_function: Callable[[], Function], source: Source | None) -> None:
+        self.__name__ = name
         self.source = source
-        self.__name__ = function.name
+        self._function = functools.cache(make_function)
+        self._interface: Interface | None = None
+        self._digest = ""
+        self._source_key: object = None  # under which the cache is yet to learn the interface and the digest
+        self._py_func: Callable[..., Any] | None = None
         self._compiled: dict[str, Compiled] = {}
+
+    @classmethod
+    def deferred(
+        cls, make_function: Callable[[], Function], interface: Interface, digest: str = "", source: Source | None = None
+    ) -> Kernel:
+        """A kernel that can run cached or saved code without ever being parsed."""
+        made = cls.__new__(cls)
+        made._start(interface.name, make_function, source)
+        made._interface, made._digest = interface, digest
+        return made
+
+    @property
+    def function(self) -> Function:
+        with deep_recursion():
+            return self._function()
+
+    @property
+    def interface(self) -> Interface:
+        if self._interface is None:
+            from kscript.driver.signature import interface_of
+
+            with deep_recursion():
+                self._interface = interface_of(self.function)
+        return self._interface
+
+    @property
+    def digest(self) -> str:
+        """The hash of the IR, which is the kernel's name in the cache."""
+        if not self._digest:
+            from kscript.ir.equality import content_hash
+
+            self._digest = content_hash(self.function)
+            if self._source_key is not None:
+                from kscript.driver import cache
+
+                cache.write(self._source_key, {"digest": self._digest, "interface": self.interface.to_json()})
+        return self._digest
 
     @classmethod
     def from_function(cls, function: Function, auto: bool | None = None) -> Kernel:
@@ -55,12 +102,13 @@ class Kernel(NativeCallable):
             self._compiled.setdefault(device, compiled_class(device)(self, target))
         return self._compiled[device]
 
-    @functools.cached_property
+    @property
     def py_func(self) -> Callable[..., Any]:
         """The kernel's source, run by Python on numpy values."""
         from kscript.script.reference import python_function
 
-        return python_function(self.source or source_from_text(self.script()))
+        self._py_func = self._py_func or python_function(self.source or source_from_text(self.script()))
+        return self._py_func
 
     def script(self) -> str:
         """Python that parses back to an equal kernel."""
@@ -90,10 +138,10 @@ class Kernel(NativeCallable):
         return equal(self.function, other.function) if isinstance(other, Kernel) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(tuple(param.name for param in self.function.params))
+        return hash(tuple(parameter.name for parameter in self.interface.parameters))
 
     def __repr__(self) -> str:
-        return f"<kernel {self.__name__}({', '.join(param.name for param in self.function.params)})>"
+        return f"<kernel {self.interface}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         import pickle
@@ -108,13 +156,32 @@ def _unpickle(data: bytes) -> Kernel:
     return Kernel(pickle.loads(data))
 
 
-def _from_source(source: Source, fastmath: bool = False, auto: bool = True) -> Kernel:
+def _parsed(source: Source, fastmath: bool, auto: bool) -> Function:
     from kscript.lower.arguments import check_sizes_are_determined
     from kscript.script import parser
 
     function = parser.parse(source, fastmath, auto)
     check_sizes_are_determined(function, source.span(source.tree))
-    return Kernel(function, source)
+    return function
+
+
+def _from_source(source: Source, fastmath: bool = False, auto: bool = True) -> Kernel:
+    """A source that the cache knows to be valid is parsed only when its IR is needed."""
+    from kscript.driver import cache
+    from kscript.driver.closure import close
+
+    if closed := close(source):
+        key = "source", closed.key, fastmath, auto
+        make_function = functools.partial(_parsed, closed.source, fastmath, auto)
+        if entry := cache.read(key):
+            return Kernel.deferred(
+                make_function, Interface.from_json(entry[0]["interface"]), entry[0]["digest"], source
+            )
+        with suppress(KernelError):  # The whole scope gives better hints, and has the names in quoted annotations.
+            made = Kernel(make_function(), source)
+            made._source_key = key
+            return made
+    return Kernel(_parsed(source, fastmath, auto), source)
 
 
 @overload

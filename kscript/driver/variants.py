@@ -1,6 +1,6 @@
 """The IR of one variant of a kernel: with its arguments' strides, scheduled for a class of sizes, and safe in place."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from kscript.ir.nodes import Assert, Buffer, Const, Function, Var
@@ -31,32 +31,32 @@ def with_layouts(function: Function, layouts: Sequence[Layout]) -> Function:
     return with_buffers(function, strided)
 
 
-def size_class_of(function: Function, target: Target, sizes: Mapping[Var, int]) -> str:
-    """A name for the sizes that share a schedule with these."""
+def size_class_of(function: Function, target: Target, sizes: Mapping[Var, int]) -> Hashable:
+    """The key of the sizes that share a schedule with these. Sizes that are missing are large."""
     if not function.auto:
-        return ""
+        return None
     from kscript.auto import plan
 
-    return repr(plan.size_class(function, target, dict(sizes))[0])
+    return plan.size_class(function, target, dict(sizes))[0]
 
 
-def scheduled_for(function: Function, target: Target, sizes: Mapping[Var, int]) -> Function:
-    """The schedule for these sizes, or for large ones where they are missing. It declines other classes of sizes."""
+def size_classes(function: Function, target: Target) -> Sequence[Hashable]:
+    if not function.auto:
+        return [None]
+    from kscript.auto import plan
+
+    return plan.size_classes(function, target)
+
+
+def scheduled_for(function: Function, target: Target, size_class: Hashable, exclusive: bool = True) -> Function:
+    """A schedule is right at any size, but an `exclusive` one declines the sizes of other classes."""
     if not function.auto:
         return function
     from kscript.auto import plan
 
-    key, conditions = plan.size_class(function, target, dict(sizes))
-    scheduled = plan.schedule(function, target, key)
-    declines = (Assert(condition, "", "decline") for condition in conditions)
-    return replace(scheduled, requires=(*declines, *scheduled.requires))
-
-
-def every_schedule(function: Function, target: Target) -> list[Function]:
-    """One for each class of sizes. Each is right at any size."""
-    from kscript.auto import plan
-
-    return [plan.schedule(function, target, key) for key in plan.size_classes(function, target)]
+    scheduled = plan.schedule(function, target, size_class)
+    conditions = plan.conditions(function, target, size_class) if exclusive else ()
+    return replace(scheduled, requires=(*(Assert(each, "", "decline") for each in conditions), *scheduled.requires))
 
 
 def unsafe_aliases(function: Function, aliases: Aliases) -> Aliases:

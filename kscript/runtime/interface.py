@@ -34,6 +34,9 @@ class Interface(NamedTuple):
     returns_tuple: bool = False
     large: int = 0
 
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(parameter.name for parameter in self.parameters)})"
+
     def bind(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
         """One value for each parameter, in order."""
         names = [parameter.name for parameter in self.parameters]
@@ -49,7 +52,7 @@ class Interface(NamedTuple):
         rest = self.parameters[len(args) :]
         if missing := [each.name for each in rest if each.default is None and each.name not in kwargs]:
             given = len(args) + len(kwargs)
-            raise TypeError(f"{self.name}({', '.join(names)}) is missing {', '.join(missing)}: it got {given}")
+            raise TypeError(f"{self} is missing {', '.join(missing)}: it got {given}")
         return [*args, *(kwargs.get(parameter.name, parameter.default) for parameter in rest)]
 
     def conflicts(self) -> Iterator[tuple[int, int]]:
