@@ -7,17 +7,13 @@ from functools import partial
 
 from kscript.errors import KernelError
 from kscript.ir.build import ZERO, conjuncts
-from kscript.ir.equality import equal
 from kscript.ir.nodes import (
     Axis,
     AxisKind,
-    Binary,
     Block,
     Body,
-    Cast,
     Checked,
     Expr,
-    Load,
     Prefetch,
     Reduce,
     Stmt,
@@ -25,8 +21,8 @@ from kscript.ir.nodes import (
     Var,
 )
 from kscript.ir.promotion import Value
-from kscript.ir.reducers import REDUCERS
 from kscript.ir.traverse import read_buffers, rewrite_statements, substitution, written_buffers
+from kscript.ir.updates import as_update
 from kscript.script import functions
 from kscript.script.parser import calls, expressions, indexing, statements
 from kscript.script.parser.context import Context, OpenBlock, OpenLoop
@@ -131,23 +127,11 @@ def _prefetch(context: Context, node: ast.Call) -> None:
     context.emit(Prefetch(cell.buffer, tuple(at.value if isinstance(at, Checked) else at for at in cell.leading)))
 
 
-def _as_update(store: Store) -> Reduce | None:
-    cell = Load(store.buffer, store.indices, store.span)
-    widened = isinstance(store.value, Cast) and store.value.dtype.is_float and store.value.value.dtype.is_float
-    value = store.value.value if isinstance(store.value, Cast) and widened else store.value
-    if not isinstance(value, Binary) or value.op not in REDUCERS:
-        return None
-    for current, operand in ((value.left, value.right), (value.right, value.left)):
-        if equal(current.value if isinstance(current, Cast) and widened else current, cell):
-            return Reduce(value.op, (cell,), (operand,))
-    return None
-
-
 def _atomically(context: Context, block: OpenBlock) -> Body:
     updates = []
 
     def mark(stmt: Stmt) -> Stmt:
-        update = _as_update(stmt) if isinstance(stmt, Store) and stmt.buffer not in context.scalars else stmt
+        update = as_update(stmt) if isinstance(stmt, Store) and stmt.buffer not in context.scalars else stmt
         if not isinstance(update, Reduce):
             return stmt
         updates.append(update)

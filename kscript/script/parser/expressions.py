@@ -172,7 +172,7 @@ def _attribute(context: Context, node: ast.Attribute) -> object:
             return Conversion(owner)
         case ElementType(), "type":
             return owner
-        case Array() | Value() | ArrayType() | tuple(), _:
+        case Array() | Value() | ArrayType() | tuple(), _ if not hasattr(owner, "_fields"):
             hint = "Arrays have shape, ndim, size and dtype. Write anything else as loops over their elements."
             raise KernelError(f"in a kernel, {describe(owner)} has no attribute {node.attr}", hint=hint)
     if node.attr.startswith("__") or not hasattr(owner, node.attr):

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Hashable
 
+from kscript.analysis.declarations import check_declared
 from kscript.analysis.normalize import normalize
 from kscript.errors import KernelError
 from kscript.ir import promotion
@@ -95,8 +96,6 @@ def translate(source: Source) -> tuple[Context, list[Param], object]:
 def _assemble(source: Source, fastmath: bool, auto: bool) -> Function:
     context, params, returned = translate(source)
     for block, reads, writes in context.declarations:
-        from kscript.analysis.declarations import check_declared
-
         check_declared(block, reads, writes)
     results = _results(context, returned, source)
     returned_buffers = {result.buffer for result in results}
