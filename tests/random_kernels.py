@@ -165,12 +165,13 @@ class Writer(Expressions):
             self.write(each, f"    {cell} = ks.exp({score} - {top}) / {total}")
         self.arrays.append(array)
 
-    def in_place(self, _):
+    def in_place(self, is_last):
         """Recurrences, scatters, histograms, and writes that overlap or leave gaps."""
         with self.nest(self.new_loops(self.pick([1, 2, 2, 3])), whole=False):
             for _ in range(self.pick([1, 1, 2])):
                 array = self.readable(None)
                 cell, other = self.cell(array), self.cell(array)
+                self.returned += [array.name] * (is_last and array not in self.parameters)
                 if "bool" in array.dtype or self.chance(0.3):
                     self.maybe_guarded(f"{cell} = {self.value(array.dtype)}")
                 elif self.chance(0.5):
@@ -234,8 +235,8 @@ class Writer(Expressions):
         count = self.pick([1, 1, 2] if self.rich else [1, 2, 2, 3, 3, 4])
         for position in range(count):
             self.pick(stages)(position == count - 1)
-        if unread := [a.name for a in self.arrays if a not in self.parameters and a.name not in self.read]:
-            self.returned = list(dict.fromkeys(self.returned + unread))
+        unread = [a.name for a in self.arrays if a not in self.parameters and a.name not in self.read]
+        self.returned = list(dict.fromkeys(self.returned + unread))
         self.write(*[f"return {', '.join(self.returned)}"] * bool(self.returned))
         return self.signature() + textwrap.indent("\n".join(self.lines), "    ") + "\n"
 

@@ -172,7 +172,7 @@ class CaseMaker:
     ) -> Array:
         limits = [int(limit[0]) for limit in self.domain.values(steering.limits, scalars)]
         highest = min(limits, default=_USUAL_TRIPS) - (not steering.bounds_loop)
-        if highest < 0 and math.prod(shape):
+        if highest < 0 and 0 not in shape:
             raise Invalid(f"{value.name} has nothing to index", steering.limits[limits.index(min(limits))], 1)
         highest = min(max(highest, 0) >> max(caution - _IN_RANGE, 0), int(value.dtype.highest))
         highest = 0 if caution == _ZERO_INDEX else highest

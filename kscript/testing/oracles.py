@@ -53,7 +53,8 @@ class SourceOracle:
 
     @cached_property
     def _plain_loops(self) -> Callable[..., Any]:
-        return build(Kernel.from_function(self._kernel.function, auto=False))
+        call: Callable[..., Any] = build(Kernel.from_function(self._kernel.function, auto=False))
+        return call
 
     def expect(self, case: Case, work: float) -> Expected:
         call = self._kernel.py_func if work <= MAX_PYTHON_WORK else self._plain_loops

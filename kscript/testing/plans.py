@@ -111,7 +111,7 @@ def plans(
     }
     dense = [layout for layout in Layout if layout not in _STRIDING]
     layouts = st.one_of(
-        st.fixed_dictionaries(dict.fromkeys(domain.buffers, st.sampled_from(kinds))) for kinds in (dense, list(Layout))
+        [st.fixed_dictionaries(dict.fromkeys(domain.buffers, st.sampled_from(kinds))) for kinds in (dense, Layout)]
     )
     return st.builds(
         Plan,

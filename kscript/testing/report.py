@@ -75,9 +75,7 @@ def _snippet(domain: Domain, failure: Failure) -> list[str] | None:
     lines += ["with ks.testing.forced_threads():", f"    {call}"] if case.threaded else [call]
     if isinstance(difference := failure.what, Difference):
         at, verdict = difference.first, difference.verdict
-        got, wanted = _cell(difference.buffer.name, at), _number(verdict.wanted[at])
-        if any(result.scalar and result.buffer is difference.buffer for result in function.results):
-            got = difference.buffer.name
+        got, wanted = _result_cell(domain, difference), _number(verdict.wanted[at])
         if difference.buffer.dtype.is_float:
             wanted = f"{_type(difference.buffer.dtype)}({wanted})"
         if 0 < (tolerance := verdict.tolerance[at]) < np.inf:
@@ -87,14 +85,18 @@ def _snippet(domain: Domain, failure: Failure) -> list[str] | None:
     return lines
 
 
-def _difference(difference: Difference, oracle: str) -> str:
+def _result_cell(domain: Domain, difference: Difference) -> str:
+    is_number = any(result.scalar and result.buffer is difference.buffer for result in domain.function.results)
+    return difference.buffer.name if is_number else _cell(difference.buffer.name, difference.first)
+
+
+def _difference(domain: Domain, difference: Difference, oracle: str) -> str:
     at, verdict = difference.first, difference.verdict
     tolerance = verdict.tolerance[at]
     allowed = f"rounding explains up to {tolerance:.2g}" if 0 < tolerance < np.inf else "they should be equal"
-    return (
-        f"{_cell(difference.buffer.name, at)} is {difference.got[at]}, but {oracle} gives {verdict.wanted[at]}; "
-        f"{allowed}. Cells that differ: {verdict.wrong.sum()} of {verdict.wrong.size}."
-    )
+    others = f" Cells that differ: {verdict.wrong.sum()} of {verdict.wrong.size}." * (verdict.wrong.size > 1)
+    cell = _result_cell(domain, difference)
+    return f"{cell} is {difference.got[at]}, but {oracle} gives {verdict.wanted[at]}; {allowed}.{others}"
 
 
 def _hints(trials: Trials, failure: Failure) -> Iterator[str]:
@@ -141,7 +143,7 @@ def describe(trials: Trials, failure: Failure, step: str, seed: int, preamble: S
     sizes = ", ".join(f"{size.name}={case.scalars[size][0]}" for size in domain.sizes)
     lines = [
         f"{domain.function.name} differs from {oracle}{' at ' * bool(sizes)}{sizes}.",
-        _difference(failure.what, oracle) if isinstance(failure.what, Difference) else failure.what,
+        _difference(domain, failure.what, oracle) if isinstance(failure.what, Difference) else failure.what,
         *filter(None, [step]),
         *_hints(trials, failure),
     ]

@@ -30,7 +30,7 @@ def poison(dtype: DType, shape: tuple[int, ...]) -> Array:
     if dtype.is_float:
         return np.full(shape, np.nan, dtype.numpy)
     if dtype.kind == "bool":
-        return (np.arange(math.prod(shape)) % 2 == 0).reshape(shape)
+        return np.resize(np.array([True, False]), shape)
     return np.full(shape, int.from_bytes([_POISON_BYTE] * dtype.bytes), dtype.numpy)
 
 

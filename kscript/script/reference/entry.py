@@ -1,5 +1,6 @@
 """Calls under `py_func`: from the caller's arguments to sizes and typed scalars, for kernels and their helpers."""
 
+import ast
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
@@ -21,7 +22,9 @@ from kscript.script.source import Source
 
 def _signature(source: Source, defaults: Mapping[str, Any]) -> inspect.Signature:
     args, parameter = source.tree.args, inspect.Parameter
-    kinds = [(arg, parameter.POSITIONAL_OR_KEYWORD) for arg in (*args.posonlyargs, *args.args)]
+    kinds: list[tuple[ast.arg, Any]] = [
+        (arg, parameter.POSITIONAL_OR_KEYWORD) for arg in (*args.posonlyargs, *args.args)
+    ]
     kinds += [(arg, parameter.KEYWORD_ONLY) for arg in args.kwonlyargs]
     return inspect.Signature(
         [parameter(arg.arg, kind, default=defaults.get(arg.arg, parameter.empty)) for arg, kind in kinds]

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,8 @@ from kscript.script.source import Source
 
 # Takes a call's path and its callee, and gives a function of the sizes and the arguments, or None to call it as it is.
 Inliner = Callable[[CallPath, Any], Callable[..., Any] | None]
+
+_Node = TypeVar("_Node", bound=ast.AST)
 
 _SIZES = "@sizes"  # no name in the source can start with @
 _OPERATORS = {
@@ -253,7 +255,7 @@ class _Rewriter:
                 return self.call(node)
         return self.parts(node)
 
-    def parts(self, node: Any) -> Any:
+    def parts(self, node: _Node) -> _Node:
         """The same node, with the expressions below it rewritten."""
         fields: dict[str, object] = {}
         for field, value in ast.iter_fields(node):
@@ -295,7 +297,7 @@ class _Rewriter:
             return self.widened(node, ast.IfExp(*map(self.expression, node.args)))
         if callee is pow:
             return self.binary(node, node.args[0], ast.Pow(), node.args[1])
-        new: ast.Call = self.parts(node)
+        new = self.parts(node)
         if replacement := library.replacement(callee):
             return changed(new, func=self.refer(replacement))
         if isinstance(node.func, ast.Attribute) and isinstance(self.meaning(node.func.value), NumberFact):  # astype
