@@ -45,6 +45,8 @@ _LAZY = {
     "get_num_threads": "driver.threads",
     "load": "driver.saved",
     "lower": "driver.build",
+    "machine_limits": "driver.limits",
+    "plot_roofline": "driver.plots",
     "set_num_threads": "driver.threads",
 }
 _SUBPACKAGES = ("te", "testing")
@@ -56,6 +58,8 @@ if _typing.TYPE_CHECKING:
     from kscript.driver.build import build as build
     from kscript.driver.build import lower as lower
     from kscript.driver.compiled import Compiled as Compiled
+    from kscript.driver.limits import machine_limits as machine_limits
+    from kscript.driver.plots import plot_roofline as plot_roofline
     from kscript.driver.saved import load as load
     from kscript.driver.schedule import Schedule as Schedule
     from kscript.driver.schedule import Trace as Trace

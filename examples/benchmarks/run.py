@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import harness
+import kscript as ks
 import peers
 from suite import CASES, OTHERS, STANDARD
 from suite.draw import draw
@@ -80,7 +81,10 @@ def main():
         workloads = select(options.kernels, options.draw)
     except ValueError as error:
         parser.error(str(error))
-    print(harness.describe_machine(), end="\n\n")
+    print(harness.describe_machine())
+    if not options.kernels:
+        print(ks.machine_limits())
+    print()
     table = harness.Table(peer_names, width=max(14, *(len(workload.label) for workload in workloads)))
     results = {}
     for workload in workloads:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 @native_calls
 class Kernel(NativeCallable):
-    """An immutable kernel. Calling it runs it where its arrays are, scheduled automatically and compiled on first use."""
+    """An immutable kernel. A call runs where its arrays are, scheduled automatically and compiled on first use."""
 
     def __init__(self, function: Function, source: Source | None = None) -> None:
         self._start(function.name, lambda: function, source)
@@ -73,7 +73,7 @@ class Kernel(NativeCallable):
 
             self._digest = content_hash(self.function)
             if self._source_key is not None:
-                from kscript.driver import cache
+                from kscript.runtime import cache
 
                 cache.write(self._source_key, {"digest": self._digest, "interface": self.interface.to_json()})
         return self._digest
@@ -115,6 +115,17 @@ class Kernel(NativeCallable):
         from kscript.ir.printer import script
 
         return script(self.function)
+
+    def show(self) -> None:
+        """Print the script, highlighted in a terminal or a notebook."""
+        from kscript.driver.display import Code
+
+        Code(self.script()).show()
+
+    def _repr_html_(self) -> str:
+        from kscript.driver.display import Code
+
+        return Code(self.script())._repr_html_()
 
     def specialize(self, /, **sizes: int) -> Kernel:
         """This kernel with some of its sizes fixed: `matmul.specialize(M=64)`."""
@@ -167,8 +178,8 @@ def _parsed(source: Source, fastmath: bool, auto: bool) -> Function:
 
 def _from_source(source: Source, fastmath: bool = False, auto: bool = True) -> Kernel:
     """A source that the cache knows to be valid is parsed only when its IR is needed."""
-    from kscript.driver import cache
     from kscript.driver.closure import close
+    from kscript.runtime import cache
 
     if closed := close(source):
         key = "source", closed.key, fastmath, auto

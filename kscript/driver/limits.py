@@ -48,6 +48,10 @@ class Limits:
     cache_gbps: float
     memory_gbps: float
 
+    def __str__(self) -> str:
+        copies = f"{self.cache_gbps:.0f} GB/s in the last cache and {self.memory_gbps:.0f} GB/s in memory"
+        return f"multiply-adds at {self.gflops:.0f} GFLOP/s; copies at {copies}"
+
 
 def _peak_gflops(dtype: str, threads: int) -> float:
     target = Target()
