@@ -1,0 +1,104 @@
+"""Conditions on indices move out to the loop that they depend on, and can then become its bounds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import groupby
+
+from kscript.arith.convert import to_condition, to_expr, to_poly
+from kscript.arith.poly import Poly
+from kscript.ir.build import all_of, conjuncts
+from kscript.ir.nodes import Allocate, Binary, Body, Expr, For, If, Stmt, Var
+from kscript.ir.traverse import expressions, map_bodies
+from kscript.lower.queries import can_raise
+from kscript.lower.scopes import Scope
+from kscript.lower.simplify import simplify_expression
+
+
+def under(facts: Sequence[Poly], body: Body) -> Body:
+    """`body`, run only where all of `facts` hold."""
+    return (If(all_of(map(to_condition, dict.fromkeys(facts))), body),) if facts and body else body
+
+
+def guard_of(body: Body, scope: Scope) -> tuple[list[Poly], Body]:
+    """The inverse of `under`."""
+    match body:
+        case (If(condition, then, ()),):
+            facts: list[Poly] = []
+            rest: list[Expr] = []
+            for term in conjuncts(condition):
+                if (found := scope.facts(term)) is None or can_raise(*rest):
+                    rest.append(term)
+                else:
+                    facts += found
+            if facts:
+                return facts, (If(all_of(rest), then),) if rest else then
+    return [], body
+
+
+def hoist_guards(body: Body, scope: Scope) -> Body:
+    """Afterwards a loop's guard is one `If` around its whole body, and neighbours share the guard that they agree on."""
+    return under(*_hoisted(body, scope))
+
+
+def _hoisted(body: Body, scope: Scope) -> tuple[list[Poly], Body]:
+    parts = [_hoisted_from(stmt, scope) for stmt in body]
+    common = [fact for fact in parts[0][0] if all(fact in facts for facts, _ in parts)] if parts else []
+    merged: list[Stmt] = []
+    for own, group in groupby(parts, key=lambda part: [fact for fact in part[0] if fact not in common]):
+        merged += under(own, tuple(stmt for _, inner in group for stmt in inner))
+    return common, tuple(merged)
+
+
+def _hoisted_from(stmt: Stmt, scope: Scope) -> tuple[list[Poly], Body]:
+    if isinstance(stmt, If):
+        facts, inner = guard_of((stmt,), scope)
+        if facts:
+            more, inner = _hoisted(inner, scope)
+            return facts + more, inner
+    if isinstance(stmt, (For, Allocate)) and not can_raise(*expressions(stmt)):
+        facts, inner = _hoisted(stmt.body, scope)
+        own = [fact for fact in facts if isinstance(stmt, For) and stmt.var in fact.variables]
+        return [fact for fact in facts if fact not in own], (replace(stmt, body=under(own, inner)),)
+    return [], (map_bodies(stmt, lambda body: hoist_guards(body, scope)),)
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """Facts about a variable as values that it is at least and that it is below, and the facts that are neither."""
+
+    starts: list[Poly]
+    stops: list[Poly]
+    others: list[Poly]
+
+    @staticmethod
+    def on(var: Var, facts: Sequence[Poly]) -> "Limits":
+        limits = Limits([], [], [])
+        for fact in facts:
+            scale, rest = fact.linear_in(var) or (Poly.of(0), fact)
+            if not (step := scale.constant):
+                limits.others.append(fact)
+            elif step > 0:
+                limits.starts.append(-(rest // step))
+            else:
+                limits.stops.append(rest // -step + 1)
+        return limits
+
+    def narrow(self, start: Expr, stop: Expr, scope: Scope) -> tuple[Expr, Expr]:
+        start = reduce(lambda bound, limit: Binary("max", bound, to_expr(limit)), self.starts, start)
+        stop = reduce(lambda bound, limit: Binary("min", bound, to_expr(limit)), self.stops, stop)
+        return simplify_expression(start, scope), simplify_expression(stop, scope)
+
+
+def trim(loop: For, scope: Scope) -> For:
+    """The loop over only the iterations that its guard lets through."""
+    facts, body = guard_of(loop.body, scope)
+    limits = Limits.on(loop.var, facts)
+    if len(limits.others) == len(facts):
+        return loop
+    start, stop = limits.narrow(loop.start, loop.stop, scope)
+    return replace(loop, start=start, stop=stop, body=under(limits.others, body))
+
+
+def is_nonempty(loop: For) -> Poly:
+    return to_poly(loop.stop) - to_poly(loop.start) - 1

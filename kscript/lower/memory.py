@@ -1,0 +1,98 @@
+"""Where a CPU keeps temporaries: small ones on the stack, and the others on the heap, allocated outside loops."""
+
+from dataclasses import replace
+
+from kscript.arith.convert import is_pure, to_poly
+from kscript.ir.build import ZERO
+from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Const, For, LoopKind, Stmt
+from kscript.ir.traverse import find, has_fixed_shape, map_bodies, replace_buffers
+from kscript.lower.flatten import size_of
+from kscript.lower.queries import constant_bytes
+from kscript.lower.scopes import Scope
+from kscript.target import Target
+
+_STACK_BYTES = 192 << 10  # in all; threads of the caller's may have little more than twice this
+_LARGEST_ON_STACK = 64 << 10
+_ALWAYS_ON_STACK = 64  # bytes, as in a scalar or a vector of them
+_CONFLICTING_STRIDE = 1024  # bytes; rows this far apart share a few sets of the first cache
+
+
+def pad_temporaries(body: Body, target: Target) -> Body:
+    """Give the rows of a tile whole registers, and keep those of a larger buffer from evicting each other."""
+    padded = {each.buffer: _padded(each.buffer, target) for each in find(Allocate, body)}
+    padded = {old: new for old, new in padded.items() if new is not old}
+    return replace_buffers(body, padded) if padded else body
+
+
+def is_tile_sized(buffer: Buffer, target: Target) -> bool:
+    size = constant_bytes(buffer)
+    return size is not None and size <= 2 * target.vector_registers * target.vector_bytes
+
+
+def _padded(buffer: Buffer, target: Target) -> Buffer:
+    if buffer.alignments or not buffer.shape or not isinstance(last := buffer.shape[-1], Const) or last.value < 1:
+        return buffer
+    row = int(last.value)
+    if is_tile_sized(buffer, target):
+        row = whole_registers(row, target.vector_bytes // buffer.dtype.bytes)
+    elif len(buffer.shape) > 1 and row * buffer.dtype.bytes % _CONFLICTING_STRIDE == 0:
+        row += target.line_bytes // buffer.dtype.bytes
+    return buffer if row == last.value else replace(buffer, shape=(*buffer.shape[:-1], Const(row)))
+
+
+def whole_registers(count: int, lanes: int) -> int:
+    """`count` rounded up to a multiple of `lanes`, or to a power of two if it is less."""
+    step = min(lanes, 1 << (count - 1).bit_length())
+    return -(-count // step) * step
+
+
+def place_temporaries(body: Body, scope: Scope) -> Body:
+    """Afterwards the scope "local" means the stack."""
+    buffers = dict.fromkeys(each.buffer for each in find(Allocate, body))
+    sizes = {buffer: (to_poly(size_of(buffer)) * buffer.dtype.bytes).constant for buffer in buffers}
+    stacked, room = set(), _STACK_BYTES
+    for buffer, size in sorted(((b, size) for b, size in sizes.items() if size is not None), key=lambda pair: pair[1]):
+        if size >= 0 and size <= max(min(room, _LARGEST_ON_STACK), _ALWAYS_ON_STACK):
+            stacked.add(buffer)
+            room -= size
+    placed = {
+        buffer: replace(buffer, scope="local") if buffer in stacked else _on_heap(buffer, scope) for buffer in buffers
+    }
+    return _allocated_early(replace_buffers(body, placed)) if placed else body
+
+
+def _on_heap(buffer: Buffer, scope: Scope) -> Buffer:
+    """A negative size belongs to code that does not run."""
+    shape = tuple(
+        extent if not is_pure(extent) or scope.proves(to_poly(extent)) else Binary("max", extent, ZERO)
+        for extent in buffer.shape
+    )
+    return replace(buffer, scope="global", shape=shape)
+
+
+def _allocated_early(body: Body) -> Body:
+    """Move the heap's allocations out of the loops in `body`, but not out of a thread's."""
+
+    def outermost(stmt: Stmt) -> Stmt:
+        if not isinstance(stmt, For) or stmt.kind is LoopKind.PARALLEL:
+            return map_bodies(stmt, _allocated_early)
+        moved: dict[Buffer, None] = {}
+        stmt = map_bodies(stmt, lambda inner: _without_allocations(inner, moved))
+        for buffer in moved:
+            stmt = Allocate(buffer, (stmt,))
+        return stmt
+
+    return tuple(map(outermost, body))
+
+
+def _without_allocations(body: Body, moved: dict[Buffer, None]) -> Body:
+    result: list[Stmt] = []
+    for stmt in body:
+        if isinstance(stmt, Allocate) and stmt.buffer.scope != "local" and has_fixed_shape(stmt.buffer):
+            moved[stmt.buffer] = None
+            result += _without_allocations(stmt.body, moved)
+        elif isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:
+            result.append(map_bodies(stmt, _allocated_early))
+        else:
+            result.append(map_bodies(stmt, lambda inner: _without_allocations(inner, moved)))
+    return tuple(result)
