@@ -5,15 +5,12 @@ blocks are therefore rounded up to a power of two, and kept in a table with one 
 """
 
 import ctypes
-import functools
 
 from kscript.target import Target
-from kscript_cpu.jit import Library, load_for_good
-from kscript_cpu.routines import Cell, Routine, Word, words
+from kscript_cpu.records import ALLOCATE, RELEASE, words
+from kscript_cpu.routines import Cell, Routine, Word
 from kscript_llvm.abi import ALIGNMENT
 from kscript_llvm.builder import ModuleBuilder
-
-ALLOCATE, RELEASE = "kscript_allocate", "kscript_release"
 
 _SMALLEST_KEPT_BITS, _LARGEST_KEPT_BITS = 16, 26
 _MOST_KEPT_BYTES = 128 << 20
@@ -105,8 +102,3 @@ def allocator_module(target: Target) -> ModuleBuilder:
     _define_allocate(module, target)
     _define_release(module)
     return module
-
-
-@functools.cache
-def loaded_allocator() -> Library:
-    return load_for_good(allocator_module(Target()), [ALLOCATE, RELEASE])

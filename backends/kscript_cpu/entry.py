@@ -1,4 +1,4 @@
-"""The native entry: one vectorcall function, compiled once a process, that serves every kernel from its `Signature`.
+"""The native entry: one vectorcall function, that serves every kernel from its `Signature`.
 
 It takes the calls whose arguments are plain arrays and numbers and for which a variant is already routed. Anything
 else, errors included, goes to the object's own `__call__`.
@@ -8,10 +8,15 @@ import ctypes
 
 import numpy as np
 
+from kscript.target import Target
 from kscript_cpu.callable import Instance
+from kscript_cpu.execute import define_execute, define_run
+from kscript_cpu.foreign import define_adapt, room_to_adapt
 from kscript_cpu.records import (
     C_CONTIGUOUS,
+    ENTRY,
     TYPE_TAG_MASK,
+    WORD_BYTES,
     WRITEABLE,
     Argument,
     Array,
@@ -24,21 +29,11 @@ from kscript_cpu.records import (
     Route,
     Signature,
 )
-from kscript_cpu.routines import WORD_BYTES, Cell, Flag, Routine, Word
+from kscript_cpu.routines import Cell, Flag, Routine, Word
 from kscript_llvm.builder import ModuleBuilder
-
-ENTRY = "kscript_entry"
 
 _ARGUMENT_COUNT_MASK = (1 << 63) - 1
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
-
-
-def layout_code(steps: tuple[int | None, ...]) -> int:
-    """What `measure` gives for an array with these strides in elements, where None is any but -1, 0 and 1."""
-    code = 1
-    for step in steps:
-        code = code * 4 + (0 if step is None else step + 2)
-    return code
 
 
 def _define_bind(module: ModuleBuilder) -> Routine:
@@ -70,9 +65,9 @@ def _define_unbox(module: ModuleBuilder) -> Routine:
     code, kind, form = routine.code, number[Object.type].get(), parameter[Parameter.form].get()
     value = destination.word()
     value.set(number[Object.payload].get())
-    with routine.when(kind.differs(id(float)) & kind.differs(id(np.float64))):
-        with routine.when(kind.differs(id(np.int64))):
-            routine.give_if(kind.differs(id(int)) & kind.differs(id(bool)))
+    with routine.when(kind.differs(routine.external("float")) & kind.differs(routine.external("numpy.float64"))):
+        with routine.when(kind.differs(routine.external("numpy.int64"))):
+            routine.give_if(kind.differs(routine.external("int")) & kind.differs(routine.external("bool")))
             overflow = routine.local(0)
             value.set(routine.call("PyLong_AsLongLongAndOverflow", number, overflow.address))
             routine.give_if(overflow.get().differs(0))
@@ -118,10 +113,21 @@ def _define_measure(module: ModuleBuilder) -> Routine:
     return routine
 
 
+def _define_same_view(module: ModuleBuilder) -> Routine:
+    routine = Routine(module, "same_view", 3)
+    rank, one, other = routine.params
+    with routine.count(0, rank) as axis:
+        for field in (Argument.shape, Argument.byte_strides):
+            routine.give_if(one[field].get().word(axis).get().differs(other[field].get().word(axis).get()))
+    routine.give(one[Argument.data].get().equals(other[Argument.data].get()).pick(1, 0))
+    return routine
+
+
 class _EntryWriter:
     def __init__(self, module: ModuleBuilder, execute: Routine) -> None:
         self._bind, self._unbox, self._measure = _define_bind(module), _define_unbox(module), _define_measure(module)
-        self._routine = routine = Routine(module, ENTRY, 4, exported=True)
+        self._adapt, self._same_view = define_adapt(module), _define_same_view(module)
+        self._routine = routine = Routine(module, ENTRY, 4, exported=True, plain=False)
         self._slow = routine.code.fresh()
         self._signature = signature = routine.params[0][Instance.signature].get()
         self._layout, self._elements, self._aliases = (routine.local(0) for _ in range(3))
@@ -159,7 +165,7 @@ class _EntryWriter:
         has_numpy_type = value[Object.type].get().equals(parameter[Parameter.numpy_type].get())
 
         def array() -> None:
-            self._describe_array(parameter, value, argument, extent)
+            self._describe_array(parameter, self._as_array(parameter, value), argument, extent)
 
         def scalar() -> None:
             argument[Argument.data].set(has_numpy_type.pick(value + Object.payload.offset, extent))
@@ -168,9 +174,16 @@ class _EntryWriter:
 
         routine.branch(parameter[Parameter.form].get().equals(Form.ARRAY), array, scalar)
 
+    def _as_array(self, parameter: Word, value: Word) -> Word:
+        routine = self._routine
+        array = routine.local(value)
+        with routine.when(value[Object.type].get().differs(routine.external("numpy.ndarray"))):
+            array.set(routine.call(self._adapt, parameter, value, routine.stack(room_to_adapt(parameter))))
+            self._leave_if(array.get().equals(0))
+        return array.get()
+
     def _describe_array(self, parameter: Word, array: Word, argument: Word, extent: Word) -> None:
         routine = self._routine
-        self._leave_if(array[Object.type].get().differs(id(np.ndarray)))
         rank, flags, needed = array[Array.rank].get(), array[Array.flags].get(), parameter[Parameter.flags].get()
         tag = array[Array.dtype].get()[NumpyType.tag].get() & TYPE_TAG_MASK
         data, shape = array[Array.data].get(), array[Array.shape].get()
@@ -199,11 +212,10 @@ class _EntryWriter:
         )
         with routine.when(overlap):
             bit = pair[Pair.alias_bit].get()
-            one, other = (self._objects.get().word(index).get() for index in indices)
-            self._leave_if(bit.equals(0) | one[Array.data].get().differs(other[Array.data].get()))
-            with routine.count(0, one[Array.rank].get()) as axis:
-                for field in (Array.shape, Array.strides):
-                    self._leave_if(one[field].get().word(axis).get().differs(other[field].get().word(axis).get()))
+            self._leave_if(bit.equals(0))
+            rank = self._signature[Signature.parameters].get().record(Parameter, indices[0])[Parameter.rank].get()
+            arguments = (self._arguments.record(Argument, index) for index in indices)
+            self._leave_if(routine.call(self._same_view, rank, *arguments).equals(0))
             self._aliases.add(bit)
 
     def _try_routes(self, execute: Routine) -> None:
@@ -218,7 +230,7 @@ class _EntryWriter:
             elements = self._elements.get()
             routine.jump_if(elements > route[Route.most_elements].get(), searching.next)
             outcome = routine.call(execute, self._signature, route[Route.code].get(), self._arguments, elements)
-            routine.give_if(outcome.differs(id(NotImplemented)), outcome)
+            routine.give_if(outcome.differs(routine.external("NotImplemented")), outcome)
 
     def _call_python(self) -> None:
         routine = self._routine
@@ -234,5 +246,9 @@ class _EntryWriter:
         routine.give(outcome)
 
 
-def define_entry(module: ModuleBuilder, execute: Routine) -> None:
+def entry_module(target: Target) -> ModuleBuilder:
+    module = ModuleBuilder()
+    execute = define_execute(module)
     _EntryWriter(module, execute)
+    define_run(module, execute)
+    return module

@@ -2,23 +2,10 @@
 
 import ctypes
 
-import numpy as np
-
-from kscript.runtime.dlpack import capsule_address
-from kscript_cpu.records import Argument, Array, Call, Code, Form, Object, Result, Signature
-from kscript_cpu.routines import WORD_BYTES, Routine, Word
+from kscript_cpu.records import RUN, WORD_BYTES, Argument, Array, Call, Code, Form, Object, Result, Signature
+from kscript_cpu.routines import Routine, Word
 from kscript_llvm.abi import Status
 from kscript_llvm.builder import ModuleBuilder
-
-RUN = "kscript_run"
-
-_NUMPY_API = {"PyArray_Scalar": 60, "PyArray_NewFromDescr": 94}
-
-
-def numpy_functions() -> dict[str, int]:
-    """The addresses of the parts of numpy's C API that these routines call."""
-    table = capsule_address(np._core._multiarray_umath._ARRAY_API)  # type: ignore[attr-defined]
-    return {name: ctypes.c_int64.from_address(table + WORD_BYTES * index).value for name, index in _NUMPY_API.items()}
 
 
 def _release_gil_if_large(routine: Routine, call: Word, signature: Word, elements: Word) -> None:
@@ -36,7 +23,7 @@ def _define_new_result(module: ModuleBuilder) -> Routine:
     with routine.when(result[Result.form].get().equals(Form.ARRAY)):
         dtype, rank = result[Result.dtype].get(), result[Result.rank].get()
         routine.call("Py_IncRef", dtype)
-        array = routine.call("PyArray_NewFromDescr", id(np.ndarray), dtype, rank, shape, 0, 0, 0, 0)
+        array = routine.call("PyArray_NewFromDescr", routine.external("numpy.ndarray"), dtype, rank, shape, 0, 0, 0, 0)
         routine.give_if(array.equals(0))
         slot.set(array)
         data.set(array[Array.data].get())
@@ -70,8 +57,8 @@ def _give_results(routine: Routine, box: Routine, signature: Word, slots: Word) 
     results, count = signature[Signature.results].get(), signature[Signature.result_count].get()
     with routine.when(signature[Signature.returns_tuple].get().equals(0)):
         with routine.when(count.equals(0)):
-            routine.call("Py_IncRef", id(None))
-            routine.give(id(None))
+            routine.call("Py_IncRef", routine.external("None"))
+            routine.give(routine.external("None"))
         routine.give(routine.call(box, results, slots))
     items = routine.call("PyTuple_New", count)
     routine.give_if(items.equals(0))
@@ -100,7 +87,7 @@ def _give_failure(routine: Routine, signature: Word, code: Word, call: Word, sta
 def define_execute(module: ModuleBuilder) -> Routine:
     """Gives the kernel's results, or null with an exception set, or a borrowed `NotImplemented` if it declines."""
     new_result, box = _define_new_result(module), _define_box(module)
-    routine = Routine(module, "execute", 4)
+    routine = Routine(module, "execute", 4, plain=False)
     signature, code, arguments, elements = routine.params
     call, count = routine.stack(ctypes.sizeof(Call)), signature[Signature.result_count].get()
     for name in ("allocate", "release", "parallel_for"):
@@ -123,7 +110,7 @@ def define_execute(module: ModuleBuilder) -> Routine:
         routine.call("PyEval_RestoreThread", call[Call.thread_state].get())
     with routine.when(status.equals(Status.OK)):
         _give_results(routine, box, signature, call[Call.results].get())
-    routine.give_if(status.equals(Status.DECLINED), id(NotImplemented))
+    routine.give_if(status.equals(Status.DECLINED), routine.external("NotImplemented"))
     _give_failure(routine, signature, code, call, status)
     return routine
 
@@ -140,6 +127,6 @@ def define_run(module: ModuleBuilder, execute: Routine) -> None:
         argument[Argument.shape].set(array[Array.shape].get())
         argument[Argument.byte_strides].set(array[Array.strides].get())
     outcome = routine.call(execute, signature, code, arguments, elements)
-    with routine.when(outcome.equals(id(NotImplemented))):
+    with routine.when(outcome.equals(routine.external("NotImplemented"))):
         routine.call("Py_IncRef", outcome)
     routine.give(outcome)

@@ -8,7 +8,7 @@ from kscript.ir.traverse import find
 from kscript.runtime.faults import fault_to_json
 from kscript.runtime.interface import Binary
 from kscript.target import Target
-from kscript_cpu.native import KERNEL
+from kscript_cpu.records import KERNEL
 from kscript_llvm.abi import Module
 from kscript_llvm.compile import assembly, object_code, optimized_text
 from kscript_llvm.emit import emit

@@ -1,15 +1,14 @@
 """Links object code into this process."""
 
 import functools
+import importlib
 import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from kscript.ir.limits import deep_recursion
+from kscript.runtime import cache
 from kscript.target import Target
-from kscript_llvm.abi import Module
-from kscript_llvm.builder import ModuleBuilder
-from kscript_llvm.compile import object_code
 
 _library_numbers = itertools.count()
 
@@ -45,8 +44,20 @@ class Library:
         return address
 
 
-def load_for_good(module: ModuleBuilder, exports: Iterable[str], imports: Mapping[str, int] = {}) -> Library:
-    """Compile support routines, without the optimiser because a first call waits for them, and never unload them."""
-    library = Library(object_code(Module(module.text()), Target(), optimize=False), exports, imports)
+def load_for_good(
+    name: str, exports: Iterable[str], imports: Mapping[str, int] = {}, optimize: bool = False
+) -> Library:
+    """The routines that `NAME.NAME_module` writes, from the cache if they are there. They are never unloaded."""
+    key = "routines", name, Target()
+    if entry := cache.read(key):
+        (code,) = entry[1]
+    else:
+        from kscript_llvm.abi import Module
+        from kscript_llvm.compile import object_code
+
+        write = getattr(importlib.import_module(f"kscript_cpu.{name}"), f"{name}_module")
+        code = object_code(Module(write(Target()).text()), Target(), optimize)
+        cache.write(key, {}, [code])
+    library = Library(code, exports, imports)
     library._tracker.detach()
     return library

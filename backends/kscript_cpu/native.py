@@ -9,35 +9,21 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kscript.ir.dtypes import BOOL, FLOAT32, FLOAT64
+from kscript.runtime import dlpack
 from kscript.runtime import interface as described
 from kscript.runtime.arguments import Aliases, Array, Layout
 from kscript.runtime.faults import fault_error
 from kscript.runtime.interface import Binary, Interface
 from kscript_cpu import records
-from kscript_cpu.allocator import ALLOCATE, RELEASE, loaded_allocator
 from kscript_cpu.callable import Instance, NativeCallable
-from kscript_cpu.entry import ENTRY, define_entry, layout_code
-from kscript_cpu.execute import RUN, define_execute, define_run, numpy_functions
-from kscript_cpu.jit import Library, load_for_good
-from kscript_cpu.records import Form
+from kscript_cpu.jit import Library
+from kscript_cpu.records import ALLOCATE, ENTRY, KERNEL, RELEASE, RUN, Form, layout_code
+from kscript_cpu.support import allocator_library, entry_library
 from kscript_cpu.threads import parallel_for_address
 from kscript_llvm.abi import Status
-from kscript_llvm.builder import ModuleBuilder
 
-KERNEL = "kernel"
 _SALT = 0x1E3779B97F4A7C15
-
-
-@functools.cache
-def _entries() -> tuple[int, Any]:
-    records.verify_layouts()
-    module = ModuleBuilder()
-    execute = define_execute(module)
-    define_entry(module, execute)
-    define_run(module, execute)
-    library = load_for_good(module, [ENTRY, RUN], numpy_functions())
-    word = ctypes.c_int64
-    return library[ENTRY], ctypes.PYFUNCTYPE(ctypes.py_object, word, word, ctypes.py_object, word)(library[RUN])
+_Run = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
 
 
 def _describe_call(interface: Interface, address: int) -> str:
@@ -69,7 +55,7 @@ class Loaded:
         self._fail = functools.partial(_fail, interface, binary.details["faults"])
         self.record = records.Code(kernel=self._library[KERNEL], fail=id(self._fail))
         if binary.details["allocates"]:
-            self.record.allocate, self.record.release = loaded_allocator()[ALLOCATE], loaded_allocator()[RELEASE]
+            self.record.allocate, self.record.release = allocator_library()[ALLOCATE], allocator_library()[RELEASE]
         if binary.details["is_parallel"]:
             self.record.parallel_for = parallel_for_address()
 
@@ -86,7 +72,7 @@ class Dispatcher:
     """Runs the variants of one kernel, and lets the native entry run those that have a route."""
 
     def __init__(self, interface: Interface) -> None:
-        self._entry, self._run = _entries()
+        self._entry, self._run = entry_library()[ENTRY], _Run(entry_library()[RUN])
         self._kept: list[object] = []  # everything that a table points at
         self._routes: dict[object, records.Route] = {}
         parameters, conflicts = interface.parameters, list(interface.conflicts())
@@ -123,6 +109,7 @@ class Dispatcher:
         dtype, record = parameter.dtype, records.Parameter(name=self._keep(sys.intern(parameter.name)), salt=salt)
         if parameter.rank is not None:
             record.form, record.type_tag = Form.ARRAY, records.type_tag(dtype.numpy)
+            record.dtype, record.dlpack_type = self._keep(dtype.numpy), dlpack.type_code(dtype)
             record.rank, record.item_bytes = parameter.rank, dtype.bytes
             record.flags = records.ALIGNED | records.WRITEABLE * parameter.written
             return record

@@ -9,11 +9,9 @@ is right even with no workers at all. Idle workers spin briefly and then sleep.
 import ctypes
 
 from kscript.target import Target
-from kscript_cpu.routines import Operand, Routine, Word, words
+from kscript_cpu.records import OPAQUE_BYTES, PARALLEL_FOR, POOL, Pool, Share
+from kscript_cpu.routines import Operand, Routine, Word
 from kscript_llvm.builder import ModuleBuilder
-
-PARALLEL_FOR, STATE = "kscript_parallel_for", "kscript_pool"
-MAX_THREADS = 512
 
 _CYCLES_PER_THREAD = 2_500  # less than this does not pay for handing work to a spinning worker
 _CYCLES_TO_WAKE = 300_000  # nor less than this for waking a sleeping one
@@ -22,36 +20,6 @@ _MOST_CHUNKS_PER_THREAD = 32
 _SPIN_NANOSECONDS = 200_000
 _PAUSES_PER_YIELD = 512
 _STACK_BYTES = 16 << 20
-_OPAQUE_BYTES = 128  # room for a pthread_attr_t, a sigset_t, or a pair of cache lines
-
-
-def _padding(name: str, used_words: int) -> tuple[str, type]:
-    return name, ctypes.c_char * (_OPAQUE_BYTES - 8 * used_words)
-
-
-class Share(ctypes.Structure):
-    """The iterations `range(end - left, end)` are unclaimed. The share's own worker sleeps on `condition`."""
-
-    _fields_ = (
-        *words("left", "end", "asleep"),
-        _padding("after_asleep", 3),
-        ("mutex", ctypes.c_int64 * 8),
-        ("condition", ctypes.c_int64 * 8),
-    )
-
-
-class Pool(ctypes.Structure):
-    """All zeros is a valid state. The host sets `threads`, and `least_work` to send even tiny loops to the workers."""
-
-    _fields_ = (
-        *words("threads", "least_work", "workers", "busy", "last_alone"),
-        _padding("after_last_alone", 5),
-        *words("task", "closure", "context", "participants", "grain", "status"),
-        _padding("after_status", 6),
-        *words("unfinished"),
-        _padding("after_unfinished", 1),
-        ("shares", Share * MAX_THREADS),
-    )
 
 
 class _PoolWriter:
@@ -59,7 +27,7 @@ class _PoolWriter:
         self.module = ModuleBuilder()
         self._target = target
         self._is_linux = "linux" in target.triple
-        self._state = self.module.variable(STATE, f"global [{ctypes.sizeof(Pool)} x i8] zeroinitializer, align 128")
+        self._state = self.module.variable(POOL, f"global [{ctypes.sizeof(Pool)} x i8] zeroinitializer, align 128")
         self._clock = self._define_clock()
         self._participate = self._define_participate()
         self._start_worker = self._define_start_worker(self._define_worker())
@@ -153,7 +121,7 @@ class _PoolWriter:
         share = self._share(routine, index)
         routine.call("pthread_mutex_init", share + Share.mutex.offset, 0)
         routine.call("pthread_cond_init", share + Share.condition.offset, 0)
-        thread, attributes, every_signal, saved_signals = (routine.stack(_OPAQUE_BYTES) for _ in range(4))
+        thread, attributes, every_signal, saved_signals = (routine.stack(OPAQUE_BYTES) for _ in range(4))
         routine.call("pthread_attr_init", attributes)
         routine.call("pthread_attr_setstacksize", attributes, _STACK_BYTES)
         # The worker inherits a mask that leaves signals, such as Ctrl-C, to the host's own threads.
@@ -167,7 +135,7 @@ class _PoolWriter:
         return routine
 
     def _define_parallel_for(self) -> None:
-        routine = Routine(self.module, PARALLEL_FOR, 5, doubles=1, exported=True)
+        routine = Routine(self.module, PARALLEL_FOR, 5, ["double"], exported=True)
         context, task, closure, start, stop = routine.params
         pool = routine.address_of(self._state)
 

@@ -1,16 +1,30 @@
-"""The tables that drive the native entry, and the parts of numpy's and Python's objects that it reads."""
+"""The records that Python and the native routines share, and the parts of numpy's and Python's objects they read."""
 
 import ctypes
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
-from kscript_cpu.routines import words
 from kscript_llvm.abi import FAULT_VALUES, ArgumentField, ContextField
 
+# The symbols of a kernel, and of the routines around it.
+KERNEL, ENTRY, RUN, KNOWN_TYPES = "kernel", "kscript_entry", "kscript_run", "kscript_known_types"
+ALLOCATE, RELEASE = "kscript_allocate", "kscript_release"
+PARALLEL_FOR, POOL = "kscript_parallel_for", "kscript_pool"
+
+WORD_BYTES = 8
+OPAQUE_BYTES = 128  # room for a pthread_attr_t, a sigset_t, or a pair of cache lines
+MAX_THREADS = 512
+MAX_KNOWN_TYPES = 16
 C_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
 TYPE_TAG_MASK = -1 << 32 | 0x02 << 16  # the type number, and the bit that tells '>' from the other byte orders
 ALIAS_BITS = 62
+
+
+def words(*names: str) -> list[tuple[str, Any]]:
+    """The `_fields_` of a record of words."""
+    return [(name, ctypes.c_int64) for name in names]
 
 
 class Object(ctypes.Structure):
@@ -47,8 +61,19 @@ class Parameter(ctypes.Structure):
     """An array has `type_tag` and all of `flags`. A scalar has `numpy_type`, or is a number that `form` allows."""
 
     _fields_ = words(
-        "name", "default", "form", "numpy_type", "type_tag", "rank", "item_bytes", "flags", "salt", "lowest", "highest"
+        *("name", "default", "form"),
+        *("type_tag", "dtype", "dlpack_type", "rank", "item_bytes", "flags", "salt"),
+        *("numpy_type", "lowest", "highest"),
     )
+
+
+class KnownType(ctypes.Structure):
+    """A subclass of numpy's array, or a type whose DLPack function `describe` fills in a tensor.
+
+    If they are given, the entry takes only an object whose `attribute` and whose `method()` are False.
+    """
+
+    _fields_ = words("type", "describe", "attribute", "method")
 
 
 class Pair(ctypes.Structure):
@@ -100,6 +125,43 @@ class Call(ctypes.Structure):
         ("values", ctypes.c_int64 * FAULT_VALUES),
         *words("signature", "results", "elements", "thread_state"),
     )
+
+
+def _padding(name: str, used_words: int) -> tuple[str, type]:
+    return name, ctypes.c_char * (OPAQUE_BYTES - 8 * used_words)
+
+
+class Share(ctypes.Structure):
+    """The iterations `range(end - left, end)` are unclaimed. The share's own worker sleeps on `condition`."""
+
+    _fields_ = (
+        *words("left", "end", "asleep"),
+        _padding("after_asleep", 3),
+        ("mutex", ctypes.c_int64 * 8),
+        ("condition", ctypes.c_int64 * 8),
+    )
+
+
+class Pool(ctypes.Structure):
+    """All zeros is a valid state. The host sets `threads`, and `least_work` to send even tiny loops to the workers."""
+
+    _fields_ = (
+        *words("threads", "least_work", "workers", "busy", "last_alone"),
+        _padding("after_last_alone", 5),
+        *words("task", "closure", "context", "participants", "grain", "status"),
+        _padding("after_status", 6),
+        *words("unfinished"),
+        _padding("after_unfinished", 1),
+        ("shares", Share * MAX_THREADS),
+    )
+
+
+def layout_code(steps: tuple[int | None, ...]) -> int:
+    """What the entry's `measure` gives for an array with these strides, where None is any but -1, 0 and 1."""
+    code = 1
+    for step in steps:
+        code = code * 4 + (0 if step is None else step + 2)
+    return code
 
 
 def type_tag(dtype: np.dtype[np.generic]) -> int:

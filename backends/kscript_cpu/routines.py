@@ -5,21 +5,14 @@ ctypes structures, so that Python and native code share one definition of each l
 """
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from kscript_llvm.builder import FunctionBuilder, Loop, ModuleBuilder
 
-WORD_BYTES = 8
-
 Operand: TypeAlias = "Word | int"
-
-
-def words(*names: str) -> list[tuple[str, Any]]:
-    """The `_fields_` of a record of words."""
-    return [(name, ctypes.c_int64) for name in names]
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +98,8 @@ class Cell:
         return Word(self.code, value if self.type == "i64" else self.code.value(f"sext {self.type} {value} to i64"))
 
     def set(self, value: Operand) -> None:
-        self.code.store("i64", str(value), self.pointer)
+        stored = str(value) if self.type == "i64" else self.code.value(f"trunc i64 {value} to {self.type}")
+        self.code.store(self.type, stored, self.pointer)
 
     def add(self, value: Operand) -> None:
         self.set(self.get() + value)
@@ -127,11 +121,29 @@ class Cell:
 
 
 class Routine:
-    """A native function that takes `arity` words, then one double for each of `doubles`, and returns a word."""
+    """A native function that takes `arity` words, then values of the `extra` types, and returns a word.
 
-    def __init__(self, module: ModuleBuilder, name: str, arity: int, *, doubles: int = 0, exported: bool = False):
-        self.code = module.function(name, "i64", ["i64"] * arity + ["double"] * doubles, internal=not exported)
+    A `plain` one is not optimised, which takes five times as long as compiling it does.
+    """
+
+    def __init__(
+        self,
+        module: ModuleBuilder,
+        name: str,
+        arity: int,
+        extra: Sequence[str] = (),
+        *,
+        exported: bool = False,
+        plain: bool = True,
+        returns: str = "i64",
+    ) -> None:
+        params, attributes = [*["i64"] * arity, *extra], "noinline optnone" * plain
+        self.code = module.function(name, returns, params, internal=not exported, attributes=attributes)
         self.params = [Word(self.code, param) for param in self.code.params[:arity]]
+
+    def external(self, name: str) -> Word:
+        """The address of an object that the linker supplies."""
+        return self.address_of(self.code.module.variable(name, "external global i8"))
 
     def address_of(self, symbol: "str | Routine") -> Word:
         name = symbol.code.symbol if isinstance(symbol, Routine) else symbol

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kscript.ir.limits import deep_recursion
-from kscript.target import Target
 from kscript_cpu.jit import load_for_good
-from kscript_cpu.pool import MAX_THREADS, PARALLEL_FOR, STATE, Pool, pool_module
+from kscript_cpu.records import MAX_THREADS, PARALLEL_FOR, POOL, Pool
 
 _CGROUP_ROOT, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _ENDLESS_WORK = 1 << 62
@@ -102,7 +101,7 @@ def parallel_for_address() -> int:
     with deep_recursion():
         if _settings.pool is None:
             get_num_threads()
-            library = load_for_good(pool_module(Target()), [PARALLEL_FOR, STATE])
-            _settings.pool, _settings.parallel_for = Pool.from_address(library[STATE]), library[PARALLEL_FOR]
+            library = load_for_good("pool", [PARALLEL_FOR, POOL])
+            _settings.pool, _settings.parallel_for = Pool.from_address(library[POOL]), library[PARALLEL_FOR]
             _settings.apply()
     return _settings.parallel_for

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from kscript.driver import cache
 from kscript.driver.kernel import Kernel
 from kscript.ir.limits import deep_recursion
+from kscript.runtime import cache
 from kscript.runtime.arguments import Aliases, Array, Layout, overlap_error
 from kscript.runtime.files import FilePath, replace_file
 from kscript.runtime.interface import Binary

@@ -13,6 +13,7 @@ from kscript.runtime.arguments import Aliases, Array, find_aliases, host_argumen
 from kscript.runtime.interface import Binary
 from kscript_cpu.callable import native_calls
 from kscript_cpu.native import Dispatcher, Loaded
+from kscript_cpu.support import introduce
 
 if TYPE_CHECKING:
     from kscript.ir.nodes import Buffer, Function
@@ -40,7 +41,11 @@ class CpuCompiled(Compiled):
         return program(lowered) if kind == "lowered" else source(lowered, self.target, kind)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arrays = host_arguments(self.interface, self.interface.bind(args, kwargs))
+        values = self.interface.bind(args, kwargs)
+        arrays = host_arguments(self.interface, values)
+        for parameter, value, array in zip(self.interface.parameters, values, arrays, strict=True):
+            if parameter.rank is not None and value is not array:
+                introduce(value, array)
         aliases = find_aliases(self.interface, arrays)
         if all(array.flags.aligned for array in arrays):
             return self._run(arrays, aliases)

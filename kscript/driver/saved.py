@@ -7,11 +7,11 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from kscript.driver.backends import compiled_class
-from kscript.driver.cache import compiler_version
 from kscript.driver.compiled import Compiled, variants_from_json, variants_to_json
 from kscript.driver.kernel import Kernel, parse
 from kscript.errors import FormatError, KernelError
 from kscript.runtime import container
+from kscript.runtime.cache import compiler_version
 from kscript.runtime.files import FilePath
 from kscript.runtime.interface import Interface
 from kscript.target import Target

@@ -55,13 +55,13 @@ def host_array(name: str, parameter: Parameter, value: Any) -> Array:
     if isinstance(value, np.generic) and parameter.rank == 0 and not parameter.written:
         return np.asarray(value)
     if not hasattr(value, "__dlpack__"):
-        raise TypeError(f"{subject} must be a {parameter.dtype} array (numpy or DLPack), but got {_kind_of(value)}")
+        raise TypeError(f"{subject} must be a numpy or DLPack array of {parameter.dtype}, but got {_kind_of(value)}")
     try:
         if not dlpack.is_on_host(value):
             raise BufferError(f"it is on {getattr(value, 'device', 'a GPU')}, and this kernel is built for the CPU")
         return dlpack.borrow(value).view()
     except (BufferError, RuntimeError, ValueError) as error:
-        raise TypeError(f"{subject} must be a {parameter.dtype} array that can be shared, but: {error}") from error
+        raise TypeError(f"{subject} must be an array of {parameter.dtype} that can be shared, but: {error}") from error
 
 
 def _may_share(one: Array, other: Array) -> bool:
@@ -83,7 +83,7 @@ def check_array(name: str, parameter: Parameter, array: Array) -> None:
     subject = f"{name}: {parameter.name}"
     if array.dtype != parameter.dtype.numpy:
         got = array.dtype if array.dtype.isnative else f"{array.dtype.name} in the other byte order"
-        raise TypeError(f"{subject} must be a {parameter.dtype} array, but got {got}")
+        raise TypeError(f"{subject} must be an array of {parameter.dtype}, but got one of {got}")
     if array.ndim != parameter.rank:
         raise ValueError(f"{subject} must have rank {parameter.rank}, but got rank {array.ndim}: shape {array.shape}")
     if parameter.written and not array.flags.writeable:

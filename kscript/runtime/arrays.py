@@ -135,7 +135,7 @@ def copy(destination: Any, source: Any) -> None:
         raise TypeError(f"the destination of a copy must be an array, but got a {type(destination).__name__}")
     into, out_of = (side if isinstance(side, DeviceArray) else _on_host(side) for side in (destination, source))
     if into.dtype.name != out_of.dtype.name:
-        raise TypeError(f"cannot copy a {out_of.dtype} array into a {into.dtype} one")
+        raise TypeError(f"cannot copy an array of {out_of.dtype} into one of {into.dtype}")
     if into.shape != out_of.shape:
         raise ValueError(f"cannot copy an array of shape {out_of.shape} into one of shape {into.shape}")
     if not into.size or into is out_of:

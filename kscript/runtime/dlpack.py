@@ -12,6 +12,9 @@ from kscript.ir.dtypes import DTYPES, DType
 CPU, CUDA, CUDA_HOST = 1, 2, 3
 NO_STREAM = -1  # as `stream`, asks the producer not to synchronise
 
+# What makes a torch tensor unfit to share: an attribute that its `__dlpack__` heeds, and a method that it does not.
+TRACKED, NEGATED = "requires_grad", "is_neg"
+
 _VERSION = (1, 0)
 _READ_ONLY, _IS_COPY = 1, 2
 _KINDS = ("int", "uint", "float", "handle", "bfloat", "complex", "bool")
@@ -29,6 +32,13 @@ class Tensor(ctypes.Structure):
 
 class _Versioned(ctypes.Structure):
     _fields_ = (*((name, ctypes.c_uint64) for name in ("version", "manager", "deleter", "flags")), ("tensor", Tensor))
+
+
+class _ExchangeTable(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint32) for name in ("major", "minor")),
+        *((name, ctypes.c_int64) for name in ("previous", "allocate", "from_python", "to_python", "describe")),
+    )
 
 
 def python_function(name: str, returns: Any, *params: Any) -> Any:
@@ -88,6 +98,15 @@ def _contents(capsule: object) -> tuple[Tensor, int | None]:
     return managed.tensor, managed.flags
 
 
+def describing_function(kind: type) -> int:
+    """The address of the C function with which this type fills in a `Tensor` for an instance, or 0."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if type(capsule).__name__ != "PyCapsule":
+        return 0
+    table = _ExchangeTable.from_address(capsule_address(capsule))
+    return int(table.describe) if table.major == _VERSION[0] else 0
+
+
 def lend(memory: Borrowed, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:
     """A capsule for another library. numpy makes it and minds its lifetime; only the labels are changed."""
     capsule = memory.view().view(f"u{memory.dtype.bytes}").__dlpack__(max_version=max_version)
@@ -99,6 +118,8 @@ def lend(memory: Borrowed, device: tuple[int, int], max_version: tuple[int, int]
 
 def borrow(value: Any, **options: object) -> Borrowed:
     """`options`, such as `stream`, go to `__dlpack__`. Raises `BufferError` for what kernels cannot use in place."""
+    if hasattr(value, NEGATED) and getattr(value, NEGATED)():
+        raise BufferError("its sign is flipped lazily, which DLPack cannot say; use .resolve_neg()")
     try:
         capsule = value.__dlpack__(max_version=_VERSION, **options)
     except TypeError:  # a producer from before DLPack 1.0
@@ -110,6 +131,8 @@ def borrow(value: Any, **options: object) -> Borrowed:
         raise BufferError(f"kernels have no element type {getattr(value, 'dtype', 'like its own')}")
     dtype, numbers = _TYPES[tensor.dtype], ctypes.c_int64 * tensor.rank
     shape = tuple(numbers.from_address(tensor.shape))
+    if not tensor.data and 0 not in shape:
+        raise BufferError("it has no memory")
     dense = (math.prod(shape[axis + 1 :]) for axis in range(tensor.rank))
     steps = numbers.from_address(tensor.strides) if tensor.strides else dense
     byte_strides = tuple(step * dtype.bytes for step in steps)

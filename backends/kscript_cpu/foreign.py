@@ -1,0 +1,86 @@
+"""The native routine that lets the entry read other libraries' tensors, and subclasses, as it reads numpy's arrays."""
+
+import ctypes
+
+from kscript.runtime import dlpack
+from kscript.runtime.dlpack import Tensor
+from kscript_cpu.records import (
+    ALIGNED,
+    C_CONTIGUOUS,
+    KNOWN_TYPES,
+    MAX_KNOWN_TYPES,
+    WORD_BYTES,
+    WRITEABLE,
+    Array,
+    KnownType,
+    Object,
+    Parameter,
+)
+from kscript_cpu.routines import Flag, Routine, Word
+from kscript_llvm.builder import ModuleBuilder
+
+
+def room_to_adapt(parameter: Word) -> Word:
+    """The bytes for an `Array` record, followed by its strides."""
+    return parameter[Parameter.rank].get() * WORD_BYTES + ctypes.sizeof(Array)
+
+
+def _refuse_if(routine: Routine, condition: Flag) -> None:
+    """Python repeats the check, and explains it."""
+    with routine.when(condition):
+        routine.call("PyErr_Clear")
+        routine.give()
+
+
+def _describe(routine: Routine, known: Word) -> None:
+    parameter, value, array = routine.params
+    with routine.when(known[KnownType.attribute].get().differs(0)):
+        attribute = routine.call("PyObject_GetAttr", value, known[KnownType.attribute].get())
+        routine.call("Py_DecRef", attribute)
+        _refuse_if(routine, attribute.differs(routine.external("False")))
+        answer = routine.call(
+            "PyObject_VectorcallMethod", known[KnownType.method].get(), routine.local(value).address, 1, 0
+        )
+        routine.call("Py_DecRef", answer)
+        _refuse_if(routine, answer.differs(routine.external("False")))
+    tensor = routine.stack(ctypes.sizeof(Tensor))
+    _refuse_if(routine, routine.call(known[KnownType.describe].get(), value, tensor, returns="i32").differs(0))
+    rank, item = parameter[Parameter.rank].get(), parameter[Parameter.item_bytes].get()
+    wrong_type = tensor[Tensor.dtype].get() - parameter[Parameter.dlpack_type].get()
+    mismatch = wrong_type | tensor[Tensor.rank].get() - rank | tensor[Tensor.device_type].get() - dlpack.CPU
+    data, steps = tensor[Tensor.data].get() + tensor[Tensor.byte_offset].get(), tensor[Tensor.strides].get()
+    routine.give_if((mismatch | data & item - 1).differs(0) | data.equals(0) | (rank > 0) & steps.equals(0))
+
+    shape, strides = tensor[Tensor.shape].get(), array + ctypes.sizeof(Array)
+    dense_step, gaps = routine.local(1), routine.local(0)
+    with routine.count(0, rank) as from_end:
+        axis = rank - from_end - 1
+        length, step = shape.word(axis).get(), steps.word(axis).get()
+        strides.word(axis).set(step * item)
+        gaps.add(((length > 1) & step.differs(dense_step.get())).pick(1, 0))
+        dense_step.set(dense_step.get() * length)
+    is_dense = gaps.get().equals(0) | dense_step.get().equals(0)
+    for field, word in (
+        (Array.data, data),
+        (Array.rank, rank),
+        (Array.shape, shape),
+        (Array.strides, strides),
+        (Array.dtype, parameter[Parameter.dtype].get()),
+        (Array.flags, is_dense.pick(C_CONTIGUOUS, 0) | ALIGNED | WRITEABLE),
+    ):
+        array[field].set(word)
+    routine.give(array)
+
+
+def define_adapt(module: ModuleBuilder) -> Routine:
+    """Gives an `Array` record for a value of a `KnownType`, made in the room that is passed if need be, or else 0."""
+    routine = Routine(module, "adapt", 3)
+    value, size = routine.params[1], MAX_KNOWN_TYPES * ctypes.sizeof(KnownType)
+    table = routine.address_of(module.variable(KNOWN_TYPES, f"global [{size} x i8] zeroinitializer, align 8"))
+    with routine.count(0, MAX_KNOWN_TYPES) as index:
+        known = table.record(KnownType, index)
+        with routine.when(known[KnownType.type].get().equals(value[Object.type].get())):
+            routine.give_if(known[KnownType.describe].get().equals(0), value)
+            _describe(routine, known)
+    routine.give()
+    return routine

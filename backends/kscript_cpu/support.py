@@ -1,0 +1,54 @@
+"""This process's native entry and allocator, each loaded on first need."""
+
+import ctypes
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from kscript.ir.limits import deep_recursion
+from kscript.runtime import dlpack
+from kscript_cpu import records
+from kscript_cpu.jit import Library, load_for_good
+from kscript_cpu.records import ALLOCATE, ENTRY, KNOWN_TYPES, MAX_KNOWN_TYPES, RELEASE, RUN, WORD_BYTES, KnownType
+
+_NUMPY_API = {"PyArray_Scalar": 60, "PyArray_NewFromDescr": 94}
+_OBJECTS = {
+    **{"None": None, "NotImplemented": NotImplemented, "False": False, "bool": bool, "int": int, "float": float},
+    **{f"numpy.{kind.__name__}": kind for kind in (np.ndarray, np.int64, np.float64)},
+}
+
+_introduced: list[type] = []  # which also keeps them alive
+
+
+@functools.cache
+def allocator_library() -> Library:
+    return load_for_good("allocator", [ALLOCATE, RELEASE])
+
+
+@functools.cache
+def entry_library() -> Library:
+    records.verify_layouts()
+    table = dlpack.capsule_address(np._core._multiarray_umath._ARRAY_API)  # type: ignore[attr-defined]
+    imports = {name: ctypes.c_int64.from_address(table + WORD_BYTES * at).value for name, at in _NUMPY_API.items()}
+    imports.update({name: id(thing) for name, thing in _OBJECTS.items()})
+    return load_for_good("entry", [ENTRY, RUN, KNOWN_TYPES], imports, optimize=True)
+
+
+def introduce(value: Any, view: np.ndarray[Any, Any]) -> None:
+    """Let the entry take arrays of this type from now on, if it can. `value` has passed every check, as `view`."""
+    kind = type(value)
+    if kind in _introduced or len(_introduced) == MAX_KNOWN_TYPES:
+        return
+    # A described tensor does not say whether it is read-only, so the type must be one whose tensors are not.
+    describe = dlpack.describing_function(kind) if view.flags.writeable and hasattr(kind, "__iadd__") else 0
+    if not describe and not issubclass(kind, np.ndarray):
+        return
+    with deep_recursion():
+        if kind not in _introduced and len(_introduced) < MAX_KNOWN_TYPES:
+            record = (KnownType * MAX_KNOWN_TYPES).from_address(entry_library()[KNOWN_TYPES])[len(_introduced)]
+            if hasattr(kind, dlpack.NEGATED):
+                record.attribute, record.method = id(sys.intern(dlpack.TRACKED)), id(sys.intern(dlpack.NEGATED))
+            record.describe, record.type = describe, id(kind)
+            _introduced.append(kind)
