@@ -34,7 +34,10 @@ class Obligation:
 
     def least_margin(self) -> Poly | None:
         """In terms of sizes and scalars. The true least may be greater."""
-        least = self.access.context.lower(self.margin, variables_of(self.access.path))
+        context, moving = self.access.context, variables_of(self.access.path)
+        guarded = (self.margin - fact for fact in context.facts if not fact.is_fixed)
+        least = next((rest for rest in guarded if rest.is_fixed), None) if self.access.touch.place.conditions else None
+        least = context.lower(self.margin, moving) if least is None else least
         return None if least is None else simplify(least, self.access.site.root)
 
 

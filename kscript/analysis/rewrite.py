@@ -12,6 +12,8 @@ from kscript.ir.traverse import (
     operands,
     replace_buffers,
     rewrite_expressions,
+    rewrite_statements,
+    statements,
     substitute,
     substitution,
     variables,
@@ -36,6 +38,23 @@ def map_blocks(body: Body, change: Callable[[Block, Loops], Stmt | Body | None],
 
 def replace_blocks(function: Function, blocks: Mapping[Block, Stmt | Body | None]) -> Function:
     return replace(function, body=map_blocks(function.body, lambda block, _: blocks.get(block, block)))
+
+
+def loop_variables(body: Body) -> list[Var]:
+    """Of the loops at any depth and the parts of fused ones, in source order."""
+    headers = (stmt for stmt in statements(body) if isinstance(stmt, (For, Unravel)))
+    return [var for stmt in headers for var in ((stmt.var,) if isinstance(stmt, For) else stmt.parts)]
+
+
+def rename_loops(body: Body, renamed: Mapping[Var, Var]) -> Body:
+    def redeclare(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, For) and stmt.var in renamed:
+            return replace(stmt, var=renamed[stmt.var])
+        if isinstance(stmt, Unravel) and any(part in renamed for part in stmt.parts):
+            return replace(stmt, parts=tuple(renamed.get(part, part) for part in stmt.parts))
+        return stmt
+
+    return rewrite_statements(substitute(body, renamed), redeclare)
 
 
 def fixed_names(function: Function) -> set[str]:

@@ -102,7 +102,7 @@ class Tile:
                     earlier, later = sorted((high, low), key=loops.index)
                     bounds = first * extent + start, last * extent + start
                     kept = ((var, old) for var, old in self.ranges.items() if var is not earlier)
-                    self.ranges = dict((low, bounds) if var is later else (var, old) for var, old in kept)  # noqa: C402
+                    self.ranges = dict((low, bounds) if var is later else (var, old) for var, old in kept)
                     return True
         return False
 
@@ -112,9 +112,11 @@ class Tile:
             var = index.factor
             if not parts:
                 self.facts += [index, -index]
-            elif not isinstance(var, Var) or var not in self._loops():
-                continue
-            elif sum(var in poly.variables for poly in self._everything()) > 1:
+            elif (
+                not isinstance(var, Var)
+                or var not in self._loops()
+                or sum(var in poly.variables for poly in self._everything()) > 1
+            ):
                 continue
             else:
                 start, stop = self.ranges[var]

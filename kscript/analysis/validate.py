@@ -35,6 +35,8 @@ def _check_path(path: Path) -> None:
         raise Unproved(f"loops would nest more than {MAX_STATEMENT_DEPTH} deep")
     marked = [level for level in path if level.kind is not LoopKind.SERIAL]
     unrolled = [level.ranges[level.var] for level in marked if level.kind is LoopKind.UNROLLED]
+    if any((stop - start).constant is None for start, stop in unrolled):
+        raise Unproved("an unrolled loop would not have a constant extent")
     if (copies := prod(max((stop - start).constant or 1, 1) for start, stop in unrolled)) > MAX_UNROLLED_COPIES:
         raise Unproved(f"unrolling would make {copies} copies of a statement, and the limit is {MAX_UNROLLED_COPIES}")
     for n, outer in enumerate(marked):
@@ -100,4 +102,4 @@ def check_orders(before: Function, after: Function) -> None:
 
 def check_races(function: Function) -> None:
     for race in races(function):
-        raise Unproved(race.reason.message, *race.reason.spans, hint=f"Loop {race.loop.name} would race.")
+        raise Unproved(race.reason.message, *race.reason.spans, hint=f"Loop {race.loop.name} runs concurrently.")

@@ -208,6 +208,9 @@ class _Proof:
             return all(self._holds_given(fact, scale * value + rest) for fact, value in cases)
         if isinstance(factor, Atom) and factor.kind == ("min" if sign > 0 else "max"):
             return all(side(scale * arg + rest) for arg in factor.args)
+        for (atom, *others), weight in (term for term in claim.terms.items() if term[0]):
+            if isinstance(atom, Atom) and not others and atom.kind == ("min" if weight > 0 else "max"):
+                return all(side(claim + (arg - Poly.of(atom)) * weight) for arg in atom.args)
         return False
 
     def _eliminates(

@@ -71,7 +71,9 @@ class Poly:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return self.terms == other.terms if isinstance(other, Poly) else self.constant == other
+        if isinstance(other, Poly):
+            return self.terms == other.terms
+        return isinstance(other, int) and self.constant == other
 
     def plus(self, other: "Poly", scale: int) -> "Poly":
         terms = self.terms.copy()

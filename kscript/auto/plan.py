@@ -20,3 +20,7 @@ def conditions(function: Function, target: Target, key: Hashable) -> tuple[Expr,
 
 def schedule(function: Function, target: Target, key: Hashable) -> Function:
     return function
+
+
+def apply(sch: object, target: Target, key: Hashable) -> None:
+    pass

@@ -66,6 +66,8 @@ class _Encoder:
 
     def _declare(self, named: Var | Buffer) -> int:
         self._declared += 1
+        if named in self._numbers:  # blocks may share axes, and the expressions over them
+            self._numbers = {node: n for node, n in self._numbers.items() if isinstance(node, (Var, Buffer))}
         details: Hashable = named.role if isinstance(named, Var) else self._layout(named)
         number = self._numbers[named] = self._intern(
             (self._declared, named.dtype.name, details, self._shown(named.name))

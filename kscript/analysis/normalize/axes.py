@@ -14,9 +14,8 @@ from kscript.analysis.touches import touches
 from kscript.analysis.validate import check_coverage
 from kscript.arith.intervals import Context
 from kscript.errors import KernelError
-from kscript.ir.build import all_of
 from kscript.ir.names import Names
-from kscript.ir.nodes import Axis, Block, Body, Expr, For, Function, If, Stmt, Unravel, Var
+from kscript.ir.nodes import Axis, Block, Body, Expr, For, Function, Stmt, Unravel, Var
 from kscript.ir.traverse import (
     all_expressions,
     find,

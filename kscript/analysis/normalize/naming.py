@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from kscript.analysis.normalize.blocking import PLAIN, is_plain
-from kscript.analysis.rewrite import fixed_names, map_blocks, with_buffers
+from kscript.analysis.rewrite import fixed_names, loop_variables, map_blocks, rename_loops, with_buffers
 from kscript.ir.names import Names
-from kscript.ir.nodes import Allocate, Block, Expr, For, Function, Prefetch, Stmt, Unravel, Var
-from kscript.ir.traverse import find, rewrite_statements, substitute, written_buffers
+from kscript.ir.nodes import Allocate, Block, Function, Prefetch, Var
+from kscript.ir.traverse import find, written_buffers
 
 
 def _natural_name(block: Block) -> str:
@@ -29,21 +29,8 @@ def _name_blocks(function: Function) -> Function:
 
 
 def _name_loops(function: Function, names: Names) -> Function:
-    loops = [loop.var for loop in find(For, function.body)]
-    loops += [part for fused in find(Unravel, function.body) for part in fused.parts]
-    renamed = {var: Var(name) for var in loops if (name := names.fresh(var.name)) != var.name}
-    if not renamed:
-        return function
-
-    def redeclare(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, For) and stmt.var in renamed:
-            return replace(stmt, var=renamed[stmt.var])
-        if isinstance(stmt, Unravel):
-            return replace(stmt, parts=tuple(renamed.get(part, part) for part in stmt.parts))
-        return stmt
-
-    values: dict[Var, Expr] = dict(renamed)
-    return replace(function, body=rewrite_statements(substitute(function.body, values), redeclare))
+    renamed = {var: Var(name) for var in loop_variables(function.body) if (name := names.fresh(var.name)) != var.name}
+    return replace(function, body=rename_loops(function.body, renamed)) if renamed else function
 
 
 def assign_names(function: Function) -> Function:
