@@ -5,17 +5,35 @@ import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 _USUAL_CACHE_BYTES = (32 << 10, 512 << 10, 8 << 20)
-_AVX512_CPUS = (
-    "x86-64-v4", "skylake-avx512", "cascadelake", "cooperlake", "icelake-client", "icelake-server", "tigerlake",
-    "rocketlake", "sapphirerapids", "emeraldrapids", "graniterapids", "znver4", "znver5",
-)  # fmt: skip
-_AVX2_CPUS = ("x86-64-v3", "haswell", "broadwell", "skylake", "alderlake", "raptorlake", "znver1", "znver2", "znver3")
 _V2 = ("cx16", "popcnt", "sahf", "sse4.2")
 _V3 = (*_V2, "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 _LEVELS = {"": (), "generic": (), "x86-64": (), "x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
+# LLVM ends the process on some names that it does not know, so another machine's CPU must be one of these.
+_AVX512_CPUS = """
+    skylake-avx512 cascadelake cooperlake icelake-client icelake-server tigerlake rocketlake sapphirerapids
+    emeraldrapids graniterapids znver4 znver5
+"""
+_AVX2_CPUS = "haswell broadwell skylake alderlake raptorlake meteorlake sierraforest znver1 znver2 znver3"
+_SSE4_CPUS = "nehalem westmere sandybridge ivybridge silvermont goldmont goldmont-plus tremont"
+_ARM_CPUS = """
+    generic cortex-a35 cortex-a53 cortex-a55 cortex-a57 cortex-a72 cortex-a73 cortex-a75 cortex-a76 cortex-a77
+    cortex-a78 cortex-a78ae cortex-a710 cortex-x1 carmel neoverse-n1 neoverse-n2 neoverse-v1 neoverse-v2 ampere1
+    apple-m1 apple-m2 apple-m3 apple-m4
+"""
+_CPUS: dict[str, dict[str, tuple[str, ...]]] = {
+    "x86_64": {
+        **_LEVELS,
+        **dict.fromkeys(_SSE4_CPUS.split(), _V2),
+        **dict.fromkeys(_AVX2_CPUS.split(), _V3),
+        **dict.fromkeys(_AVX512_CPUS.split(), _V4),
+    },
+    "aarch64": dict.fromkeys(("", *_ARM_CPUS.split()), ()),
+}
+_ARCHITECTURES = {"x86_64": "x86_64", "x86-64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 
 _KINDS = ("cpu", "cuda", "cuda-sim")
 _USUAL_ARCH = "sm_80"  # with no GPU to ask; every later one runs its code too
@@ -45,10 +63,9 @@ class Target:
         if self.is_gpu:
             for name, value in _gpu_fields(self.arch or (self.kind == "cuda" and _device_arch()) or _USUAL_ARCH):
                 object.__setattr__(self, name, value)
-        elif not self.triple:
-            host = _host_fields()
-            for name in ("triple",) if self.cpu else host:
-                object.__setattr__(self, name, host[name])
+        else:
+            for name, setting in _cpu_fields(self).items():
+                object.__setattr__(self, name, setting)
 
     @property
     def is_gpu(self) -> bool:
@@ -76,15 +93,11 @@ class Target:
         """Whether this machine has every instruction that the code may use."""
         host = Target()
         wanted = [feature[1:] for feature in self.features.split(",") if feature.startswith("+")]
-        if self.triple != host.triple or self.cpu not in (host.cpu, *_LEVELS):
-            return False
-        return all(map(host.has, (*wanted, *_LEVELS.get(self.cpu, ()))))
+        return self.triple == host.triple and self.cpu in (host.cpu, *_LEVELS) and all(map(host.has, wanted))
 
     @property
     def vector_bytes(self) -> int:
-        if self.has("avx512bw") or self.cpu in _AVX512_CPUS:
-            return 64
-        return 32 if self.has("avx2") or self.cpu in _AVX2_CPUS else 16
+        return 64 if self.has("avx512bw") else 32 if self.has("avx2") else 16
 
     @property
     def vector_registers(self) -> int:
@@ -92,12 +105,16 @@ class Target:
 
     @property
     def has_fma(self) -> bool:
-        return not self.is_x86 or self.has("fma") or self.cpu in _AVX2_CPUS + _AVX512_CPUS
+        return not self.is_x86 or self.has("fma")
 
     @property
     def has_cheap_masks(self) -> bool:
         """Whether a masked load or store costs about as much as a whole one."""
         return self.vector_bytes == 64
+
+    def masks(self, element_bytes: int) -> bool:
+        """Whether the machine has masked loads and stores for elements of this size."""
+        return self.has_cheap_masks or (self.vector_bytes == 32 and element_bytes >= 4)
 
     @property
     def line_bytes(self) -> int:
@@ -106,6 +123,39 @@ class Target:
 
 def as_target(target: "str | Target") -> Target:
     return target if isinstance(target, Target) else Target(target)
+
+
+def _full_triple(text: str, host: str) -> str:
+    """One spelling for each machine. With no system it is Linux, or this one's if the architecture is the same."""
+    first, _, system = text.replace("x86-64", "x86_64").partition("-")
+    if first not in _ARCHITECTURES or not re.fullmatch(r"|(\w+-)?linux(-gnu|-musl)?|apple-(darwin|macosx?)[\d.]*", system):
+        raise ValueError(
+            f"cannot compile for {text!r}: the machines are x86_64 and aarch64 under Linux or macOS, "
+            "as in 'aarch64-linux-gnu' and 'arm64-apple-darwin'"
+        )
+    arch, host_arch = _ARCHITECTURES[first], _ARCHITECTURES.get(host.partition("-")[0])
+    if arch == host_arch and (not system or ("apple" in system) == ("apple" in host)):
+        return host
+    return f"{arch}-{system if 'apple' in system else 'unknown-linux-gnu'}"
+
+
+def _cpu_fields(given: Target) -> dict[str, Any]:
+    host = _host_fields()
+    if not (given.triple or given.arch or given.cpu or given.features):
+        return host if given.cache_bytes == _USUAL_CACHE_BYTES else host | {"cache_bytes": given.cache_bytes}
+    having_cpu = [arch for arch, names in _CPUS.items() if given.cpu in names]
+    wanted = given.triple or given.arch or (having_cpu[0] if len(having_cpu) == 1 else host["triple"])
+    triple = _full_triple(wanted, host["triple"])
+    known = _CPUS[_ARCHITECTURES[triple.partition("-")[0]]]
+    if (triple, given.cpu) == (host["triple"], host["cpu"]):
+        return {"triple": triple, "arch": "", "features": given.features or host["features"]}
+    if given.cpu not in known:
+        raise ValueError(f"unknown CPU {given.cpu!r} for {triple}; the CPUs are: {', '.join(filter(None, known))}")
+    extra = given.features.split(",") if given.features else []
+    if not all(re.fullmatch(r"[+-][\w.-]+", feature) for feature in extra):
+        raise ValueError(f"features are listed as in '+avx2,+fma', but got {given.features!r}")
+    implied = [f"+{feature}" for feature in known[given.cpu] if f"-{feature}" not in extra]
+    return {"triple": triple, "arch": "", "features": ",".join(dict.fromkeys([*implied, *extra]))}
 
 
 def _gpu_fields(arch: str) -> list[tuple[str, str]]:
@@ -130,7 +180,7 @@ def _device_arch() -> str:
 
 
 @functools.cache
-def _host_fields() -> dict[str, object]:
+def _host_fields() -> dict[str, Any]:
     from llvmlite import binding
 
     return {
@@ -144,6 +194,7 @@ def _host_fields() -> dict[str, object]:
 def _host_cache_bytes() -> tuple[int, ...]:
     sizes = dict(enumerate(_USUAL_CACHE_BYTES, 1))
     for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
-        if cache.with_name("type").read_text().strip() != "Instruction":
-            sizes[int(cache.with_name("level").read_text())] = int(cache.read_text().strip().rstrip("K")) << 10
+        kibibytes = int(cache.read_text().strip().rstrip("K") or 0)  # some virtual machines do not say
+        if kibibytes and cache.with_name("type").read_text().strip() != "Instruction":
+            sizes[int(cache.with_name("level").read_text())] = kibibytes << 10
     return sizes[1], sizes[2], sizes[3]

@@ -12,6 +12,7 @@ from enum import Enum
 from typing import Literal, TypeAlias
 
 from kscript.errors import Span
+from kscript.ir.containers import ContainerType
 from kscript.ir.dtypes import BOOL, INT64, DType
 
 UnaryOp: TypeAlias = Literal["neg", "not", "invert"]
@@ -45,6 +46,7 @@ class Buffer:
     """`strides` count elements; without them the layout is dense and row-major.
 
     Each `(axis, factor, offset)` of `alignments` pads that axis's stride to `offset` modulo `factor`.
+    With `container`, it is the handle of a list or a dict.
     """
 
     name: str
@@ -53,6 +55,7 @@ class Buffer:
     scope: Scope = "global"
     strides: "tuple[Expr, ...] | None" = None
     alignments: tuple[tuple[int, int, int], ...] = ()
+    container: ContainerType | None = None
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -131,7 +134,7 @@ class Select:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Call:
-    """A pure function from `intrinsics`."""
+    """A pure function from `intrinsics`, or an access from `containers`, which may stop the kernel."""
 
     name: str
     args: "tuple[Expr, ...]"
@@ -161,7 +164,7 @@ Expr: TypeAlias = Const | Var | Load | Cast | Unary | Binary | Compare | Select 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Store:
-    """`value` has the buffer's type. `streaming` (lowered IR only) promises a vector-aligned address."""
+    """`value` has the buffer's type. `streaming` (lowered IR only) asks that whole vectors bypass the cache."""
 
     buffer: Buffer
     indices: tuple[Expr, ...]
@@ -261,7 +264,7 @@ class Assert:
 
     condition: Expr
     message: str
-    failure: Literal["assert", "size", "value", "decline"] = "assert"
+    failure: Literal["assert", "size", "value", "key", "runtime", "decline"] = "assert"
     values: tuple[Expr, ...] = ()
     span: Span | None = None
 
@@ -329,12 +332,13 @@ Body: TypeAlias = tuple[Stmt, ...]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Param:
-    """`weak` marks a scalar annotated as Python's int, float or bool."""
+    """`weak` marks a scalar annotated as Python's int, float or bool. A `made` container is new in each call."""
 
     value: Buffer | Var
     default: Const | None = None
     weak: bool = False
     keyword_only: bool = False
+    made: bool = False
 
     @property
     def name(self) -> str:
@@ -348,6 +352,15 @@ class Result:
     buffer: Buffer
     scalar: bool = False
     weak: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class HandedBack:
+    """The parameter at index `param` is also returned, at `position` among the results. A list may go `as_array`."""
+
+    position: int
+    param: int
+    as_array: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -367,6 +380,7 @@ class Function:
     requires: tuple[Assert, ...] = ()
     fastmath: bool = False
     auto: bool = True
+    handed_back: tuple[HandedBack, ...] = ()
 
     @property
     def arguments(self) -> tuple[Buffer, ...]:
