@@ -91,6 +91,10 @@ class Target:
     @property
     def runs_here(self) -> bool:
         """Whether this machine has every instruction that the code may use."""
+        if self.is_gpu:
+            here = Target(self.kind)
+            fits = self.cpu == here.cpu if self.cpu.endswith("a") else self.capability <= here.capability
+            return self.kind == "cuda-sim" or not _device_arch() or (fits and self.shared_bytes <= here.shared_bytes)
         host = Target()
         wanted = [feature[1:] for feature in self.features.split(",") if feature.startswith("+")]
         return self.triple == host.triple and self.cpu in (host.cpu, *_LEVELS) and all(map(host.has, wanted))
@@ -128,7 +132,9 @@ def as_target(target: "str | Target") -> Target:
 def _full_triple(text: str, host: str) -> str:
     """One spelling for each machine. With no system it is Linux, or this one's if the architecture is the same."""
     first, _, system = text.replace("x86-64", "x86_64").partition("-")
-    if first not in _ARCHITECTURES or not re.fullmatch(r"|(\w+-)?linux(-gnu|-musl)?|apple-(darwin|macosx?)[\d.]*", system):
+    if first not in _ARCHITECTURES or not re.fullmatch(
+        r"|(\w+-)?linux(-gnu|-musl)?|apple-(darwin|macosx?)[\d.]*", system
+    ):
         raise ValueError(
             f"cannot compile for {text!r}: the machines are x86_64 and aarch64 under Linux or macOS, "
             "as in 'aarch64-linux-gnu' and 'arm64-apple-darwin'"

@@ -6,9 +6,14 @@ from dataclasses import dataclass, field, replace
 
 from kscript.ir.dtypes import FLOAT64, INT64
 from kscript.ir.limits import deep_recursion
-from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Expr, For, Jump, Let, Load, Prefetch, Store, Var
+from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Expr, For, Jump, Var
 from kscript.ir.program import ArrayArgument, ArrayResult, Program, on_stack
-from kscript.ir.traverse import all_expressions, reads_memory, statements, subexpressions, variables
+from kscript.ir.traverse import (
+    bound_inside,
+    free_names,
+    reads_memory,
+    variables,
+)
 from kscript.target import Target
 from kscript_llvm import survey
 from kscript_llvm.abi import ARGUMENT, CONTEXT, FAULT_VALUES, ArgumentField, ContextField, Fault, Module, Status
@@ -207,7 +212,7 @@ class _CpuEmitter(StatementEmitter):
 
     def count(self, loop: For, start: Index, stop: Index) -> None:
         """Temporaries that have the same size in every iteration are allocated once."""
-        invariant = list(self._invariant_allocations(loop.body, {loop.var, *_bound_inside(loop.body)}))
+        invariant = list(self._invariant_allocations(loop.body, {loop.var, *bound_inside(loop.body)}))
         with ExitStack() as scope:
             if invariant:
                 scope.enter_context(self.function.when(self.indices.compare("lt", start, stop).ref))
@@ -249,7 +254,7 @@ class _CpuEmitter(StatementEmitter):
         name, params = f"{unit.symbol}.task{unit.tasks}", ["ptr", "i64", "i64", "ptr"]
         inner = unit.module.function(name, "i32", params, internal=True, attributes=unit.attributes)
         task = _CpuEmitter(unit, inner, in_task=True)
-        captured = _free_names(loop)
+        captured = [name for name in free_names(loop.body) if name is not loop.var]
         closure = self.function.alloca(f"[{len(captured)} x i64]")
 
         def carry(type: str, ref: str, position: int) -> str:
@@ -278,20 +283,3 @@ def _factors(extents: Iterable[Expr]) -> Iterator[Expr]:
             yield from _factors((extent.left, extent.right))
         else:
             yield extent
-
-
-def _bound_inside(body: Body) -> Iterator[Var]:
-    return (stmt.var for stmt in statements(body) if isinstance(stmt, (For, Let)))
-
-
-def _free_names(loop: For) -> list[Var | Buffer]:
-    """The variables and buffers that the loop's body takes from outside, in a fixed order."""
-    inside = list(statements(loop.body))
-    temporaries = [stmt.buffer for stmt in inside if isinstance(stmt, Allocate)]
-    shapes = subexpressions(*(extent for buffer in temporaries for extent in buffer.shape))
-    used: list[Var | Buffer] = [stmt.buffer for stmt in inside if isinstance(stmt, (Store, Prefetch))]
-    for expr in (*all_expressions(loop.body), *shapes):
-        if isinstance(expr, (Var, Load)):
-            used.append(expr if isinstance(expr, Var) else expr.buffer)
-    own = {loop.var, *_bound_inside(loop.body), *temporaries}
-    return [name for name in dict.fromkeys(used) if name not in own]

@@ -6,12 +6,13 @@ from functools import lru_cache
 
 from kscript.analysis.accesses import Access, Uses, commute, conflicting_pairs, uses_by_buffer
 from kscript.analysis.conflicts import add_conflict, describe, free_loops, precedes
-from kscript.analysis.sites import CACHE_SIZE, Level, Unproved, shared_depth
+from kscript.analysis.sites import CACHE_SIZE, Level, Unproved, feeding, shared_depth
 from kscript.analysis.storage import sharing_depth
 from kscript.arith.poly import Poly
 from kscript.arith.sets import System, Undecided
+from kscript.ir.launches import can_be_gathered
 from kscript.ir.nodes import For, Function, LoopKind, Stmt, Var
-from kscript.ir.traverse import rewrite_statements
+from kscript.ir.traverse import rewrite_statements, variables
 
 CONCURRENT = (LoopKind.PARALLEL, LoopKind.VECTORIZED, LoopKind.THREAD)
 
@@ -26,6 +27,16 @@ def _is_combined(first: Access, second: Access, kind: LoopKind) -> bool:
     """Whether lowering merges these updates from concurrent iterations."""
     updates = first.touch.update, second.touch.update
     return commute(first, second) and (kind is LoopKind.VECTORIZED or all(u is not None and u.atomic for u in updates))
+
+
+def _is_cross_thread(first: Access, second: Access, level: Level) -> bool:
+    """Whether a block's threads all update one cell, whose parts lowering gathers from them."""
+    update, block = first.touch.update, first.site.block
+    if first is not second or update is None or not level.thread_axis.startswith("threadIdx"):
+        return False
+    used = variables(*update.cells)
+    bindings = (binding for axis, binding in first.site.bindings.items() if axis in used)
+    return level.var not in feeding(first.path, bindings) and can_be_gathered(update, block.body)
 
 
 @lru_cache(CACHE_SIZE)
@@ -61,7 +72,7 @@ def _races_on(uses: Uses, home: int) -> tuple[Race, ...]:
     found: dict[Var, Race] = {}
     for first, second, depth, level in _shared_loops(uses, home):
         if level.kind in CONCURRENT and level.var not in found and not _is_combined(first, second, level.kind):
-            if reason := _conflict(first, second, depth, True):
+            if not _is_cross_thread(first, second, level) and (reason := _conflict(first, second, depth, True)):
                 found[level.var] = Race(level.var, reason)
     return tuple(found.values())
 

@@ -218,6 +218,23 @@ def read_buffers(body: Iterable[Stmt]) -> list[Buffer]:
     return list(dict.fromkeys(expr.buffer for expr in all_expressions(body) if isinstance(expr, Load)))
 
 
+def bound_inside(body: Body) -> Iterator[Var]:
+    return (stmt.var for stmt in statements(body) if isinstance(stmt, (For, Let)))
+
+
+def free_names(body: Body) -> list[Var | Buffer]:
+    """The variables and buffers that lowered statements take from outside, in a fixed order."""
+    inside = list(statements(body))
+    temporaries = [stmt.buffer for stmt in inside if isinstance(stmt, Allocate)]
+    shapes = subexpressions(*(extent for buffer in temporaries for extent in buffer.shape))
+    used: list[Var | Buffer] = [stmt.buffer for stmt in inside if isinstance(stmt, (Store, Prefetch))]
+    for expr in (*all_expressions(body), *shapes):
+        if isinstance(expr, (Var, Load)):
+            used.append(expr if isinstance(expr, Var) else expr.buffer)
+    own = {*bound_inside(body), *temporaries}
+    return [name for name in dict.fromkeys(used) if name not in own]
+
+
 def bottom_up(rule: ExprMap) -> ExprMap:
     """Apply `rule` to every node, operands first. Shared nodes are visited once and stay shared."""
     done: dict[Expr, Expr] = {}

@@ -92,6 +92,13 @@ class DeviceArray(Array):
             self.home.synchronize()
         return dlpack.lend(self.memory, self.home.dlpack_device, max_version)
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.home.dlpack_device[0] != dlpack.CUDA or self.dtype.kind == "V":
+            raise AttributeError(f"a {self.dtype} array on {self.device} has no CUDA array interface")
+        data = self.memory.address if self.size else 0, False
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "stream": 1}
+
     def __reduce__(self) -> tuple[Any, ...]:
         return array, (self.numpy(), self.device)
 

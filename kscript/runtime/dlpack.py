@@ -9,7 +9,7 @@ import numpy as np
 
 from kscript.ir.dtypes import DTYPES, DType
 
-CPU, CUDA, CUDA_HOST = 1, 2, 3
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 NO_STREAM = -1  # as `stream`, asks the producer not to synchronise
 
 # What makes a torch tensor unfit to share: an attribute that its `__dlpack__` heeds, and a method that it does not.

@@ -1,0 +1,87 @@
+"""How a lowered GPU program is laid out.
+
+Outside the loops that are bound to threads it runs on the host. A launch is a perfect nest of such loops, one for each
+hardware axis that it uses, around the code that every thread runs. There, buffers have constant sizes, a vectorized
+loop is one aligned copy, and an `Effect` is one of `EFFECTS`.
+"""
+
+from dataclasses import dataclass
+
+from kscript.ir.dtypes import BOOL, FLOAT64, INT64
+from kscript.ir.nodes import (
+    Allocate,
+    Binary,
+    Body,
+    Buffer,
+    Call,
+    Checked,
+    Const,
+    Expr,
+    For,
+    Load,
+    LoopKind,
+    Reduce,
+    Unary,
+    Var,
+)
+from kscript.ir.traverse import bound_inside, find, reads_memory, subexpressions, variables, written_buffers
+
+WARP = 32
+WIDEST_ACCESS = 16  # bytes; a dense argument starts at a multiple of this
+MOST_THREADS = 1024
+
+BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
+THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
+VIRTUAL_AXES = ("vthread.x", "vthread.y", "vthread.z")
+AXIS_LIMITS = dict(zip((*BLOCK_AXES, *THREAD_AXES), ((1 << 31) - 1, 65535, 65535, 1024, 1024, 64), strict=True))
+
+# Each with its cells, and after the semicolon its values.
+EFFECTS = {
+    "barrier": "",
+    "shuffle": "result; value, lane to XOR with",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    loops: dict[str, For]
+    body: Body
+
+    def extent(self, axis: str) -> Expr:
+        return self.loops[axis].stop if axis in self.loops else Const(1)
+
+
+def launch_at(outermost: For) -> Launch:
+    loops, body = {outermost.thread_axis: outermost}, outermost.body
+    while len(body) == 1 and isinstance(body[0], For) and body[0].kind is LoopKind.THREAD:
+        loops[body[0].thread_axis], body = body[0], body[0].body
+    return Launch(loops, body)
+
+
+def host_can_evaluate(*exprs: Expr) -> bool:
+    """Whether Python's own numbers give the value that the device would."""
+
+    def is_plain(node: Expr) -> bool:
+        if isinstance(node, (Load, Checked)) or (isinstance(node, Call) and node.name != "abs"):
+            return False
+        if isinstance(node, Binary) and node.dtype is FLOAT64:
+            return node.op in ("add", "sub", "mul")
+        return not isinstance(node, (Binary, Unary, Call)) or node.dtype in (INT64, BOOL)
+
+    return all(isinstance(node, (Var, Const)) or is_plain(node) for node in subexpressions(*exprs))
+
+
+def shared_bytes_of(buffer: Buffer) -> int:
+    """The room that a flat buffer takes in shared memory."""
+    (size,) = buffer.shape
+    assert isinstance(size, Const)
+    return -(-int(size.value) * buffer.dtype.bytes // WIDEST_ACCESS) * WIDEST_ACCESS
+
+
+def can_be_gathered(update: Reduce, body: Body) -> bool:
+    """Whether threads that run a block's `body` can each keep their own part of `update`, to be combined later."""
+    indices = [index for cell in update.cells for index in cell.indices]
+    updated = {cell.buffer for cell in update.cells}
+    private = {allocation.buffer for allocation in find(Allocate, body)}
+    is_fixed = not reads_memory(*indices) and variables(*indices).isdisjoint(bound_inside(body))
+    return is_fixed and set(written_buffers(body)) - private == updated
