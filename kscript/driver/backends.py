@@ -8,6 +8,8 @@ if TYPE_CHECKING:
 
 _CLASSES = {
     "cpu": "kscript.driver.cpu:CpuCompiled",
+    "cuda": "kscript.driver.cuda:CudaCompiled",
+    "cuda-sim": "kscript.driver.cuda:CudaCompiled",
 }
 
 

@@ -6,13 +6,14 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from kscript.driver.backends import compiled_class
 from kscript.driver.kernel import Kernel
 from kscript.ir.limits import deep_recursion
 from kscript.runtime import cache
 from kscript.runtime.arguments import Aliases, Array, Layout, overlap_error
 from kscript.runtime.files import FilePath, replace_file
 from kscript.runtime.interface import Binary
-from kscript.target import Target
+from kscript.target import Target, as_target
 from kscript_cpu.callable import NativeCallable
 
 if TYPE_CHECKING:
@@ -202,4 +203,10 @@ class Compiled(NativeCallable):
         return f"<{self.interface} compiled for {self.target.kind}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.built, self.target, self.kernel)
+        """What is built for this machine is built for the one that unpickles it."""
+        kind = self.target.kind
+        return _unpickle, (self.built, kind if self.target == Target(kind) else self.target, self.kernel)
+
+
+def _unpickle(built: Kernel, target: str | Target, original: Kernel) -> Compiled:
+    return compiled_class(as_target(target).kind)(built, as_target(target), original)

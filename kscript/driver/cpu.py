@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kscript.driver.compiled import Arrangement, Compiled, Variant
 from kscript.errors import DeviceError
 from kscript.ir.limits import deep_recursion
 from kscript.runtime.arguments import Aliases, Array, find_aliases, host_arguments, layout_of
+from kscript.runtime.files import FilePath
 from kscript.runtime.interface import Binary
 from kscript_cpu.callable import native_calls
 from kscript_cpu.native import Dispatcher, Loaded
@@ -81,6 +83,11 @@ class CpuCompiled(Compiled):
         """A variant declines what it does not serve, so trying the known ones first keeps the compiler unimported."""
         yield from self.known_variants(arrangement)
         yield self.variant_for(arrangement, arrays)
+
+    def export_c(self, folder: FilePath) -> tuple[Path, Path]:
+        from kscript.driver.export import export_c
+
+        return export_c(self, folder)
 
     def dense_code(self) -> Loaded:
         """For native callers of a kernel whose shapes are constants, which has one variant for dense arrays."""

@@ -42,20 +42,26 @@ def _function(script: str, name: str) -> "Function":
         raise FormatError(f"the script in {name} cannot be read: {error}") from None
 
 
+def _if_runs_here(fields: dict[str, Any]) -> Target | None:
+    try:
+        target = Target(**fields | {"cache_bytes": tuple(fields["cache_bytes"])})
+    except ValueError:  # a CPU that only its own machine knows by name
+        return None
+    return target if target.runs_here else None
+
+
 def from_bytes(data: bytes, name: str = "the data") -> Compiled:
     """Code from another compiler or for another machine is not run. Its script is built afresh for this one."""
     header, blobs = container.unpack(data, name)
     try:
         scripts = list(filter(None, (header["script"], header["original"])))
         fields = header["target"]
-        if header["compiler"] == compiler_version():
-            target = Target(**fields | {"cache_bytes": tuple(fields["cache_bytes"])})
-            if target.runs_here:
-                interface = Interface.from_json(header["interface"])
-                kernels = [Kernel.deferred(functools.partial(_function, text, name), interface) for text in scripts]
-                compiled = compiled_class(target.kind)(kernels[0], target, kernels[-1])
-                compiled.adopt(variants_from_json(header["variants"], blobs))
-                return compiled
+        if header["compiler"] == compiler_version() and (target := _if_runs_here(fields)):
+            interface = Interface.from_json(header["interface"])
+            kernels = [Kernel.deferred(functools.partial(_function, text, name), interface) for text in scripts]
+            compiled = compiled_class(target.kind)(kernels[0], target, kernels[-1])
+            compiled.adopt(variants_from_json(header["variants"], blobs))
+            return compiled
         kernels, target = [Kernel(_function(text, name)) for text in scripts], Target(fields["kind"])
         return compiled_class(target.kind)(kernels[0], target, kernels[-1])
     except (LookupError, TypeError, ValueError) as error:

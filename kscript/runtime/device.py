@@ -11,7 +11,7 @@ from kscript.runtime import dlpack
 from kscript.runtime.arguments import Array
 
 # The module whose `open_device(name)` gives each device but "cpu", which needs none.
-_MODULES: dict[str, str] = {}
+_MODULES = dict.fromkeys(("cuda", "cuda-sim"), "kscript_cuda.device")
 
 
 class Device(ABC):
@@ -60,6 +60,8 @@ def device_of(values: Iterable[Any]) -> str:
     for value in values:
         if isinstance(home := getattr(value, "home", None), Device):
             return home.name
+        if not hasattr(type(value), "__dlpack_device__") and hasattr(type(value), "__cuda_array_interface__"):
+            return "cuda"
         with suppress(ValueError):  # A tensor with no memory, which the argument checks refuse.
             if hasattr(type(value), "__dlpack_device__") and value.__dlpack_device__()[0] == dlpack.CUDA:
                 return "cuda"
