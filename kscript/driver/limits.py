@@ -13,7 +13,7 @@ from kscript.target import Target
 
 _MULTIPLY_ADDS = """
 @ks.kernel(auto=False, fastmath=True)
-def multiply_adds(x: dtype[T, CHAINS, LANES], scale: dtype):
+def multiply_adds(x: ks.Buffer((T, CHAINS, LANES), dtype), scale: dtype):
     for t in ks.parallel(T):
         with ks.block("chains"):
             held = ks.alloc_buffer((CHAINS, LANES), dtype, "local")
