@@ -44,6 +44,8 @@ class CpuCompiled(Compiled):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         values = self.interface.bind(args, kwargs)
+        if tracer := next((type(value) for value in values if hasattr(type(value), "__kscript_trace__")), None):
+            return tracer.__kscript_trace__(self.built, args, kwargs)
         arrays = host_arguments(self.interface, values)
         for parameter, value, array in zip(self.interface.parameters, values, arrays, strict=True):
             if parameter.rank is not None and value is not array:

@@ -84,6 +84,9 @@ class Kernel(NativeCallable):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Only the calls that the native entry does not take come here."""
+        for value in (*args, *kwargs.values()):
+            if hasattr(type(value), "__kscript_trace__"):  # inside @ks.function
+                return type(value).__kscript_trace__(self, args, kwargs)
         device = device_of((*args, *kwargs.values()))
         compiled = self.for_device(device)
         try:
