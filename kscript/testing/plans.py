@@ -4,7 +4,7 @@ import importlib.util
 import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
+from itertools import chain, cycle
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kscript.ir.nodes import Var
@@ -170,16 +170,22 @@ def with_sweep(
     large = [(listed.index(edge), size, edge) for size, listed in edges.items() for edge in listed if edge > _SMALL]
     sweep += [({**just_over(), size: edge}, size) for _, size, edge in sorted(large, key=lambda entry: entry[0])]
 
-    # Exact sums show a dropped term at any size.
-    order = [*styles, *(Style.PLAIN if n % 3 == 2 else Style.WHOLE for n in range(len(sweep)))]
     swept = [
-        replace(plan, sizes={**plan.sizes, **sizes}, focus=focus, style=style, seed=chance.getrandbits(32))
-        for plan, (sizes, focus), style in zip(drawn[: -(-3 * len(drawn) // 4)], sweep, order, strict=False)
+        replace(plan, sizes={**plan.sizes, **sizes}, focus=focus)
+        for plan, (sizes, focus) in zip(drawn[: -(-3 * len(drawn) // 4)], sweep, strict=False)
     ]
-    swept = [
-        replace(plan, threaded=n % 2 == 1, layouts={} if n % 3 < 2 else plan.layouts) for n, plan in enumerate(swept)
+    exact = (Style.PLAIN if n % 3 == 2 else Style.WHOLE for n in range(len(swept) - len(styles)))  # at any size
+    order = chain(styles, exact, cycle([*reversed(styles), Style.SPECIAL]))
+    return [
+        replace(
+            plan,
+            style=style,
+            seed=chance.getrandbits(32),
+            threaded=n % 2 == 1,
+            layouts=plan.layouts if n % 3 == 2 else {},
+        )
+        for n, (plan, style) in enumerate(zip(swept + drawn[len(swept) :], order, strict=False))
     ]
-    return swept + drawn[len(swept) :]
 
 
 def with_few_layouts(drawn: list[Plan], buffers: Sequence[Input], seed: int) -> list[Plan]:

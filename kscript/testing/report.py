@@ -101,7 +101,7 @@ def _difference(domain: Domain, difference: Difference, oracle: str) -> str:
 
 def _hints(trials: Trials, failure: Failure) -> Iterator[str]:
     case, difference, domain = failure.case, failure.what, trials.domain
-    if failure.runner.dense_only:
+    if failure.runner.is_forced:
         yield "It shows in code that is compiled for other sizes, and was forced to run at these."
     if case.threaded:
         yield "It showed only with parallel loops sent to the thread pool."

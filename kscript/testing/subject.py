@@ -24,11 +24,12 @@ class Misbehaved(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Runner:
-    """`spelling` is Python that gives `call`. A forced variant is `dense_only`, since layouts have their own code."""
+    """`spelling` is Python that gives `call`. Unless it takes `strided` arrays, it gets dense ones."""
 
     call: Callable[..., Any]
     spelling: str
-    dense_only: bool = False
+    strided: bool = True
+    is_forced: bool = False  # to run at sizes that other code serves
 
 
 def unscheduled(thing: object) -> Kernel:
@@ -41,7 +42,7 @@ def unscheduled(thing: object) -> Kernel:
 class Subject:
     """`scheduled` holds the IR of everything that `runners` run, and `preamble` is Python that their spelling needs."""
 
-    def __init__(self, thing: Any, target: str | Target) -> None:
+    def __init__(self, thing: Any, target: str | Target, strided: bool = True) -> None:
         self.kernel, self.target = unscheduled(thing), target
         self.schedule = thing if hasattr(thing, "trace") else None
         name, on_target = self.kernel.function.name, "" if target == "cpu" else f", {target!r}"
@@ -56,9 +57,11 @@ class Subject:
             self.preamble = [f"sch = ks.Schedule({name})", *map(str, self.schedule.trace)]
         variants = compiled.variants()
         self.scheduled: list[Function] = [variant.function for variant in variants]
-        self.runners = [Runner(compiled, name if thing is self.kernel and not on_target else spelling)]
+        self.runners = [Runner(compiled, name if thing is self.kernel and not on_target else spelling, strided)]
         if len(variants) > 1:
-            self.runners += [Runner(call, f"{spelling}.variants()[{n}]", True) for n, call in enumerate(variants)]
+            self.runners += [
+                Runner(call, f"{spelling}.variants()[{n}]", False, True) for n, call in enumerate(variants)
+            ]
 
 
 def call_with(function: Function, call: Callable[..., Any], arguments: dict[str, Any]) -> dict[Buffer, Array]:
@@ -72,7 +75,7 @@ def call_with(function: Function, call: Callable[..., Any], arguments: dict[str,
 
 def run(runner: Runner, domain: Domain, case: Case) -> dict[Buffer, Array]:
     """Call on guarded copies of the case's arrays."""
-    layouts = {} if runner.dense_only else case.layouts
+    layouts = case.layouts if runner.strided else {}
     placed = {buffer: place(array, layouts.get(buffer, Layout.DENSE)) for buffer, array in case.arrays.items()}
     before = {buffer: placement.storage.copy() for buffer, placement in placed.items()}
     arguments = case.arguments(domain) | {buffer.name: placement.array for buffer, placement in placed.items()}
