@@ -33,6 +33,7 @@ _LAZY = {
     "Compiled": "driver.compiled",
     "Event": "runtime.queues",
     "Queue": "runtime.queues",
+    "Graph": "graph.graph",
     "Schedule": "driver.schedule",
     "Target": "target",
     "Trace": "driver.schedule",
@@ -42,6 +43,7 @@ _LAZY = {
     "build": "driver.build",
     "copy": "runtime.arrays",
     "empty": "runtime.arrays",
+    "function": "graph.function",
     "get_num_threads": "driver.threads",
     "load": "driver.saved",
     "lower": "driver.build",
@@ -66,6 +68,8 @@ if _typing.TYPE_CHECKING:
     from kscript.driver.schedule import auto_schedule as auto_schedule
     from kscript.driver.threads import get_num_threads as get_num_threads
     from kscript.driver.threads import set_num_threads as set_num_threads
+    from kscript.graph.function import function as function
+    from kscript.graph.graph import Graph as Graph
     from kscript.runtime.arrays import Array as Array
     from kscript.runtime.arrays import array as array
     from kscript.runtime.arrays import copy as copy

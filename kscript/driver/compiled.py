@@ -119,8 +119,21 @@ class Compiled(NativeCallable):
         from kscript.driver.variants import size_class_of, with_layouts
 
         with deep_recursion():
-            sizes, function = bind_sizes(self.function, arrays), with_layouts(self.function, arrangement.layouts)
-            return self._variant(arrangement, function, size_class_of(function, self.target, sizes))
+            function = with_layouts(self._function_for(arrangement.aliases), arrangement.layouts)
+            return self._variant(
+                arrangement, function, size_class_of(function, self.target, bind_sizes(function, arrays))
+            )
+
+    def _function_for(self, aliases: Aliases) -> Function:
+        from kscript.driver.variants import unsafe_aliases
+
+        for pair in unsafe_aliases(self.kernel.function, aliases):
+            from kscript.driver.in_place import merged
+
+            if function := merged(self.kernel, aliases):
+                return function
+            raise overlap_error(self.interface, *pair, "are the same array, but this kernel cannot work in place")
+        return self.function
 
     def _variant(self, arrangement: Arrangement, function: Function, size_class: Hashable) -> Variant | None:
         from kscript.driver.variants import buffer_at, scheduled_for, unsafe_aliases
@@ -130,8 +143,6 @@ class Compiled(NativeCallable):
                 return variant
         if (arrangement, size_class) in self._needs_copy:
             return None
-        for pair in unsafe_aliases(self.kernel.function, arrangement.aliases):
-            raise overlap_error(self.interface, *pair, "are the same array, but this kernel cannot work in place")
         scheduled = scheduled_for(function, self.target, size_class)
         if unsafe_aliases(scheduled, arrangement.aliases):
             self._needs_copy.add((arrangement, size_class))

@@ -107,10 +107,11 @@ def host_arguments(interface: Interface, values: Sequence[object]) -> list[Array
     return arrays
 
 
-def overlap_error(interface: Interface, first: int, second: int, why: str = "overlap in memory") -> ValueError:
+def overlap_error(interface: Interface, first: int, second: int, why: str = "") -> ValueError:
     one, other = interface.parameters[first], interface.parameters[second]
+    why = why or f"overlap in memory, and {other.name} is written"
     remedy = "Give each its own array." if one.written else f"Pass {one.name}.copy(), or another array as {other.name}."
-    return ValueError(f"{interface.name}: {one.name} and {other.name} {why}, and {other.name} is written. {remedy}")
+    return ValueError(f"{interface.name}: {one.name} and {other.name} {why}. {remedy}")
 
 
 def _cells(array: Array) -> object:

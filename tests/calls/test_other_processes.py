@@ -68,8 +68,8 @@ JOBLIB = """
 """
 DASK = """
         import dask.array, distributed
-        options = dict(host="127.0.0.1", dashboard_address="127.0.0.1:0", worker_dashboard_address="127.0.0.1:0", silence_logs=50)
-        options["scheduler_kwargs"] = {"dashboard": False}
+        options = dict(host="127.0.0.1", dashboard_address="127.0.0.1:0", worker_dashboard_address="127.0.0.1:0")
+        options.update(scheduler_kwargs={"dashboard": False}, silence_logs=50)
         with distributed.LocalCluster(n_workers=1, **options) as cluster, distributed.Client(cluster):
             blocks = dask.array.arange(len(x), dtype=float, chunks=600_000)
             results = [[blocks.map_blocks(function).compute()] for function in (squared, built)]

@@ -71,15 +71,34 @@ def test_a_schedule_cannot_make_an_unsafe_kernel_run_in_place():
         sch.build()(x, x)
 
 
-def test_a_schedule_keeps_a_safe_kernel_right_in_place():
-    @ks.kernel
-    def shift_left(x: ks.float32[N], out: ks.float32[N]):
-        for i in range(N - 1):
-            out[i] = x[i + 1]
+@pytest.mark.parametrize(
+    "build", [ks.build, lambda kernel: ks.Schedule(kernel).build(), lambda k: ks.parse(k.script())]
+)
+def test_an_elementwise_kernel_sees_its_own_writes(build):
+    built = build(both_ways)
+    for size in (3, 1001):
+        x, down = whole_numbers(size), whole_numbers(size, seed=1)
+        expected = x.copy(), down.copy()
+        both_ways.py_func(expected[0], *expected)
+        built(x, x, down)
+        assert_array_equal((x, down), expected)
 
-    sch = ks.Schedule(shift_left)
-    outer, inner = sch.split("i", 4)
-    sch.reorder(inner, outer)
-    x = np.arange(30, dtype=np.float32)
-    sch.build()(x, x)
-    assert x.tolist() == [*range(1, 30), 29]
+
+def test_a_schedule_that_rereads_its_input_gets_a_copy():
+    @ks.kernel
+    def two_steps(x: ks.float32[N], out: ks.float32[N], other: ks.float32[N]):
+        doubled = np.empty(N, np.float32)
+        for i in range(N):
+            doubled[i] = 2 * x[i]
+        for i in range(N):
+            out[i] = doubled[i] + 1
+        for i in range(N):
+            other[i] = doubled[N - 1 - i]
+
+    sch = ks.Schedule(two_steps)
+    sch.compute_inline("doubled")
+    built = sch.build()
+    for _ in range(2):
+        x, other = np.arange(30, dtype=np.float32), np.empty(30, np.float32)
+        built(x, x, other)
+        assert (x.tolist(), other.tolist()) == (list(range(1, 60, 2)), list(range(58, -1, -2)))
