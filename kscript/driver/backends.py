@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from kscript.driver.compiled import Compiled
+    from kscript.driver.kernel import Kernel
+    from kscript.target import Target
 
 _CLASSES = {
     "cpu": "kscript.driver.cpu:CpuCompiled",
@@ -17,3 +19,12 @@ def compiled_class(kind: str) -> "type[Compiled]":
     """The subclass of `Compiled` for a `Target.kind`."""
     found: type[Compiled] = pkgutil.resolve_name(_CLASSES[kind])
     return found
+
+
+def compiled_for(built: "Kernel", target: "Target", original: "Kernel | None" = None) -> "Compiled":
+    """The callable that builds `built` for `target`, where `original` is the kernel before any schedule."""
+    if (original or built).interface.needs_python:
+        from kscript.driver.handing import Handing
+
+        return Handing(built, target, original)
+    return compiled_class(target.kind)(built, target, original)

@@ -29,6 +29,7 @@ from kscript.ir.traverse import bound_inside, find, reads_memory, subexpressions
 WARP = 32
 WIDEST_ACCESS = 16  # bytes; a dense argument starts at a multiple of this
 MOST_THREADS = 1024
+MOST_STAGES = 8
 
 BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
@@ -39,6 +40,9 @@ AXIS_LIMITS = dict(zip((*BLOCK_AXES, *THREAD_AXES), ((1 << 31) - 1, 65535, 65535
 EFFECTS = {
     "barrier": "",
     "shuffle": "result; value, lane to XOR with",
+    "copy_async": "shared destination, global source; bytes, whether to read rather than fill with zeros",
+    "commit_copies": "",
+    "wait_copies": "; how many groups may be pending",
 }
 
 

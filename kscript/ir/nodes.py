@@ -214,7 +214,8 @@ class For:
     """`var` counts from `start` up to `stop`, which are evaluated once.
 
     `stores` are the temporaries that `store_at` placed here. `work` (lowered parallel loops only) is a float64
-    estimate of the cycles that the whole loop takes on one core.
+    estimate of the cycles that the whole loop takes on one core. `stages` and `intrinsic` are what `pipeline` and
+    `tensorize` ask of a GPU; they leave the meaning as it is.
     """
 
     var: Var
@@ -226,6 +227,8 @@ class For:
     stores: tuple[Buffer, ...] = ()
     work: Expr | None = None
     span: Span | None = None
+    stages: int = 1
+    intrinsic: str = ""
 
     @property
     def name(self) -> str:

@@ -7,7 +7,7 @@ from functools import reduce
 from kscript.analysis.accesses import Access, accesses, writes
 from kscript.analysis.inits import hoisted_site
 from kscript.analysis.regions import extremes, hull
-from kscript.analysis.sites import Site, Unproved, level_of, site_of, variables_of
+from kscript.analysis.sites import Path, Site, Unproved, level_of, site_of, variables_of
 from kscript.analysis.storage import writer_axes
 from kscript.analysis.tiles import Tile, tile_of
 from kscript.arith.convert import to_condition, to_expr, to_poly
@@ -16,6 +16,7 @@ from kscript.arith.poly import Poly, ceil_div, maximum, minimum
 from kscript.arith.simplify import simplify
 from kscript.ir.build import ZERO
 from kscript.ir.nodes import Axis, Block, For, Stmt, Unravel, Var
+from kscript.ir.traverse import written_buffers
 
 
 class Nest:
@@ -74,6 +75,23 @@ def _outer_guards(site: Site, depth: int) -> list[Poly]:
     return [fact for fact in tile.facts if fact.variables.isdisjoint(tile.ranges)]
 
 
+def _threads_that_share(block: Block, path: Path) -> set[Var]:
+    """The loops and parts that pick a thread within a GPU's block, if `block` fills a shared tile for all of them."""
+    if not any(buffer.scope == "shared" for buffer in written_buffers(block.body)):
+        return set()
+    found = {level.var for level in path if level.thread_axis.startswith(("threadIdx", "vthread"))}
+    for level in path:
+        if level.index is not None and all(var in found or var.role != "index" for var in level.index.variables):
+            found.update(level.ranges)
+    return found
+
+
+def _for_all(threads: set[Var], spans: list[tuple[Poly, Poly]], outer: Context) -> list[tuple[Poly, Poly]]:
+    ends = [(outer.lower(low, threads), outer.upper(high, threads)) for low, high in spans]
+    widened = [(low, high) for low, high in ends if low is not None and high is not None]
+    return widened if len(widened) == len(spans) else spans
+
+
 def nest_for_readers(block: Block, readers: Sequence[Access], depth: int, keep_units: bool = False) -> Stmt:
     """Loops that run the instances of `block` which `readers` need in one iteration at `depth`."""
     first = readers[0].site
@@ -86,12 +104,14 @@ def nest_for_readers(block: Block, readers: Sequence[Access], depth: int, keep_u
         if read.touch.buffer is store.touch.buffer
     ]
     nest = Nest(block, outer, keep_units)
+    together = _threads_that_share(block, first.path[:depth])
     for axis in block.axes:
         spans = [extremes(needed[axis.var], read, depth) if axis.var in needed else None for needed, read in needs]
         if None in spans:
             nest.bind_whole(axis)
             continue
-        start, extent = hull([span for span in spans if span], outer)
+        needed_spans = [span for span in spans if span]
+        start, extent = hull(_for_all(together, needed_spans, outer), outer)
         if start.is_fixed and extent.is_fixed:
             lowest, stop = nest.domain(axis)
             clipped = simplify(maximum(start, lowest), first.root), simplify(minimum(start + extent, stop), first.root)
@@ -101,6 +121,7 @@ def nest_for_readers(block: Block, readers: Sequence[Access], depth: int, keep_u
         nest.bindings[axis.var] = nest.loop(axis, start, extent)
     guards = [_outer_guards(read.site, depth) for read in readers]
     nest.facts = [fact for fact in guards[0] if all(fact in others for others in guards)]
+    nest.facts = [fact for fact in nest.facts if fact.variables.isdisjoint(together)]
     return nest.finish()
 
 

@@ -14,7 +14,19 @@ from kscript.ir.limits import deep_recursion
 from kscript.ir.names import Names
 from kscript.ir.nodes import Block, For, Function, Var
 from kscript.ir.traverse import find
-from kscript.schedule import caches, fission, inline, layout, loops, marks, online, placement, reductions, reorder
+from kscript.schedule import (
+    caches,
+    fission,
+    inline,
+    layout,
+    loops,
+    marks,
+    online,
+    placement,
+    reductions,
+    reorder,
+    threads,
+)
 from kscript.schedule.edit import site_for
 from kscript.schedule.handles import BlockHandle, Handle, LoopHandle, find_block, find_buffer, find_loop
 from kscript.schedule.index_map import IndexMap
@@ -100,6 +112,8 @@ class Scheduler:
     unroll = method(marks.unroll)
     atomic = method(marks.atomic)
     stream = method(marks.stream)
+    bind = method(threads.bind)
+    pipeline = method(threads.pipeline)
     compute_at = method(placement.compute_at)
     reverse_compute_at = method(placement.reverse_compute_at)
     store_at = method(placement.store_at)

@@ -51,9 +51,9 @@ from kscript.script.source import source_of
 __all__ = [
     "abs", "acos", "alloc_buffer", "asin", "atan", "atan2", "atomic", "axis", "block", "cast", "ceil", "checked", "cos",
     "cosh", "erf", "exp", "exp2", "expm1", "floor", "fma", "greatest", "grid", "if_then_else", "init", "inline",
-    "isinf", "isnan", "least", "log", "log1p", "log2", "log10", "max", "min", "parallel", "pow", "prefetch", "reads",
-    "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "store_at", "tan", "tanh", "thread_binding", "trunc", "unravel",
-    "unroll", "vectorized", "where", "writes",
+    "isinf", "isnan", "least", "log", "log1p", "log2", "log10", "max", "min", "parallel", "pipeline", "pow", "prefetch",
+    "reads", "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "store_at", "tan", "tanh", "tensorize", "thread_binding",
+    "trunc", "unravel", "unroll", "vectorized", "where", "writes",
 ]  # fmt: skip
 
 Extent: TypeAlias = int | tuple[int, int]
@@ -165,6 +165,14 @@ class inline:
 
 def store_at(*buffers: object) -> None:
     """Keep these temporaries in storage that lasts for one iteration of the enclosing loop."""
+
+
+def pipeline(stages: int) -> None:
+    """On a GPU, fetch the enclosing loop's shared tiles `stages - 1` iterations ahead."""
+
+
+def tensorize(intrinsic: str) -> None:
+    """On a GPU, run the matrix product in the enclosing loop on tensor cores."""
 
 
 def prefetch(cell: object) -> None:

@@ -11,7 +11,8 @@ Access: TypeAlias = Literal["read", "write", "atomic"]
 
 # Each region lies in the middle of its own window of addresses, so that a stray address still names its region.
 WINDOW_BITS = 40
-SHARED, LOCAL, PARAMETERS, CONSTANTS, _FIRST_ALLOCATION = range(1, 6)
+SHARED, LOCAL, PARAMETERS, CONSTANTS = range(1, 5)
+_FIRST_ALLOCATION = 256  # above the host's addresses
 
 # A stamp says who made an access: block, barriers passed, and thread, from the high bits down.
 THREAD_MASK = (1 << 10) - 1
@@ -143,8 +144,8 @@ class Region:
         """A row of `width` bytes for each offset."""
         self._track(kind, offsets, width, stamps, instruction)
         written = np.ones((1, 1)) if self._written is None else _rows(self._written, offsets, width)
-        if not (written := written.any(axis=1, keepdims=True) if kind == "atomic" else written).all():
-            position = int(np.argwhere(written == 0)[0, 0])
+        if not written.all() and not (complete := (np.any if kind == "atomic" else np.all)(written, axis=1)).all():
+            position = int(np.argmin(complete))
             action = f"{self._action(kind, offsets[position] % self.stride, width)}, which nothing has written"
             raise Violation("uninitialised read", action, position)
         return _rows(self.data, offsets, width)

@@ -1,0 +1,48 @@
+"""What running a plan needs from a GPU, real or simulated."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeAlias
+
+from kscript.errors import DeviceError, Span
+from kscript.runtime.device import Device
+from kscript.target import Target
+
+Extents: TypeAlias = tuple[int, int, int]
+Launcher: TypeAlias = Callable[[Extents, Extents, bytes, int, object], None]
+"""Takes the grid, the block, the packed parameters, the bytes of shared memory and what `begin` gave."""
+
+
+class Gpu(Device):
+    failure: type[Exception] = DeviceError  # what `begin`, `end` and a launcher may raise
+
+    def explain(self, error: Exception) -> Exception:
+        """What to raise for a `failure`."""
+        return error
+
+    @abstractmethod
+    def load(
+        self, ptx: bytes, target: Target, entries: Mapping[str, int], lines: Mapping[tuple[str, int], Span]
+    ) -> dict[str, Launcher]:
+        """`entries` gives each kernel's bytes of shared memory. The code stays loaded while the result lives."""
+
+    @abstractmethod
+    def begin(self, foreign_streams: Collection[int]) -> object:
+        """Start a call, after the work on other libraries' streams."""
+
+    @abstractmethod
+    def end(self, foreign_streams: Collection[int]) -> None:
+        """Finish a call, after which its memory may be freed. Later work on `foreign_streams` comes after it."""
+
+    def label(self, address: int, name: str) -> None:
+        """Say what an allocation holds, for the messages of a device that checks accesses."""
+
+
+def open_device(name: str) -> Gpu:
+    if name == "cuda-sim":
+        from kscript_cuda.simulated import SimulatedGpu
+
+        return SimulatedGpu()
+    from kscript_cuda.hardware import HardwareGpu
+
+    return HardwareGpu()

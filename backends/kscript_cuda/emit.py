@@ -1,0 +1,207 @@
+"""The launches of a lowered program as LLVM kernels. The shared emitter writes all that is not particular to a GPU."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import PurePath
+
+from kscript.errors import Span
+from kscript.ir.dtypes import BOOL, INT32, INT64, UINT8
+from kscript.ir.launches import AXIS_LIMITS, THREAD_AXES, WIDEST_ACCESS, Launch, shared_bytes_of
+from kscript.ir.nodes import Allocate, Buffer, Call, Const, Effect, Expr, For, Reduce, Stmt, Var
+from kscript.ir.program import ArrayArgument, Program
+from kscript.ir.traverse import find, free_names
+from kscript.target import Target
+from kscript_cuda import effects
+from kscript_cuda.remainder import remainder
+from kscript_llvm.abi import Fault, Module, Status
+from kscript_llvm.builder import FunctionBuilder, ModuleBuilder
+from kscript_llvm.indices import Operand, as_index, counter_index
+from kscript_llvm.memory import Storage
+from kscript_llvm.statements import StatementEmitter
+from kscript_llvm.values import ELEMENT, Value
+
+_SHARED_ALIGNMENT = 1024  # a swizzled tile needs it
+_GLOBAL = "ptr addrspace(1)"
+_FIRST_NODE = 1 << 20  # above the metadata that the builder numbers
+
+
+@dataclass(slots=True)
+class Entry:
+    """A kernel takes the address of the fault record, and then `parameters`: buffers, then scalars by width."""
+
+    name: str
+    parameters: list[Buffer | Var]
+    block: tuple[int, ...]
+    shared_bytes: int = 0
+    can_fail: bool = False
+
+
+@dataclass(slots=True)
+class DeviceModule:
+    """The kernels of one program. `lines` are the source lines by the file and line that the PTX will name."""
+
+    program: Program
+    target: Target
+    builder: ModuleBuilder = field(default_factory=ModuleBuilder)
+    faults: dict[Fault, int] = field(default_factory=dict)
+    lines: dict[tuple[str, int], Span] = field(default_factory=dict)
+    _nodes: dict[str, str] = field(default_factory=dict)
+    _annotations: list[str] = field(default_factory=list)
+
+    def add(self, launch: Launch) -> Entry:
+        block = tuple(_constant(launch.extent(axis)) for axis in THREAD_AXES)
+        own = {loop.var for loop in launch.loops.values()}
+        name = f"{_ascii(self.program.name).replace('.', '_')}_launch{len(self._annotations)}"
+        used = [each for each in free_names(launch.body) if each not in own]
+        entry = Entry(name, sorted(used, key=lambda each: -each.dtype.bytes if isinstance(each, Var) else -16), block)
+        about = (
+            f'name: "{name}", unit: {self._unit}, type: !DISubroutineType(types: !{{}}), spFlags: DISPFlagDefinition'
+        )
+        scope = self._node(f"distinct !DISubprogram({about})")
+        types = [_GLOBAL, *map(self._parameter_type, entry.parameters)]
+        attributes = f'convergent "no-jump-tables"="true" !dbg {scope}'
+        function = self.builder.function(name, "void", types, attributes=attributes)
+        self._annotations.append(
+            self._node(f'!{{ptr {function.symbol}, !"kernel", i32 1, !"maxntidx", i32 {prod(block)}}}')
+        )
+        _KernelEmitter(self, function, entry, scope).kernel(launch)
+        return entry
+
+    def finish(self) -> Module:
+        version = self._node('!{i32 2, !"Debug Info Version", i32 3}')
+        named = {
+            "llvm.dbg.cu": self._unit,
+            "llvm.module.flags": version,
+            "nvvm.annotations": ", ".join(self._annotations),
+        }
+        lines = [f"{name} = {node}" for node, name in self._nodes.items()]
+        lines += [f"!{name} = !{{{nodes}}}" for name, nodes in named.items()]
+        return Module(self.builder.text() + "\n".join(lines), tuple(self.faults), needs_optimizer=True)
+
+    def status_of(self, fault: Fault) -> int:
+        return Status.FIRST_FAULT + self.faults.setdefault(fault, len(self.faults))
+
+    def location(self, span: Span, scope: str) -> str:
+        name = _ascii(PurePath(span.file).name)
+        self.lines.setdefault((name, span.line), span)
+        inner = self._node(f"!DILexicalBlockFile(scope: {scope}, file: {_file(name)}, discriminator: 0)")
+        return f", !dbg {self._node(f'!DILocation(line: {span.line}, scope: {inner})')}"
+
+    @property
+    def _unit(self) -> str:
+        about = f"language: DW_LANG_Python, file: {_file('kernel')}, emissionKind: DebugDirectivesOnly"
+        return self._node(f"distinct !DICompileUnit({about})")
+
+    def _node(self, text: str) -> str:
+        return self._nodes.setdefault(text, f"!{_FIRST_NODE + len(self._nodes)}")
+
+    def _parameter_type(self, parameter: Buffer | Var) -> str:
+        if isinstance(parameter, Var):
+            limits = f" range(i64 0, {1 << 62})" if parameter.role == "size" else ""
+            return "i8" if parameter.dtype is BOOL else ELEMENT[parameter.dtype] + limits
+        arrays = [each for each in self.program.arguments if isinstance(each, ArrayArgument)]
+        argument = next((each for each in arrays if each.buffer is parameter), None)
+        # LLVM takes `noalias` to mean that no other thread writes either, so only inputs can have it.
+        is_input = argument is not None and not argument.written and not argument.may_alias
+        return _GLOBAL + " noalias readonly" * is_input
+
+
+def _constant(extent: Expr) -> int:
+    assert isinstance(extent, Const)
+    return int(extent.value)
+
+
+def _ascii(name: str) -> str:
+    return re.sub(r"[^\w.]|^(?=\d)", "_", name, flags=re.ASCII)
+
+
+def _file(name: str) -> str:
+    return f'!DIFile(filename: "{name}", directory: "")'
+
+
+class _KernelEmitter(StatementEmitter):
+    def __init__(self, module: DeviceModule, function: FunctionBuilder, entry: Entry, scope: str) -> None:
+        super().__init__(function, module.target, module.program.fastmath, for_optimizer=False)
+        self.memory.vectors_are_aligned = True
+        self._module = module
+        self._entry = entry
+        self._scope = scope
+
+    def kernel(self, launch: Launch) -> None:
+        for parameter, ref in zip(self._entry.parameters, self.function.params[1:], strict=True):
+            if isinstance(parameter, Buffer):
+                self.storages[parameter] = Storage(self._generic(ref), parameter.dtype, 0)
+            elif parameter.role == "size":
+                self.variables[parameter] = counter_index(ref)
+            else:
+                value = Value(UINT8 if parameter.dtype is BOOL else parameter.dtype, ref)
+                self.variables[parameter] = self.ops.cast(value, parameter.dtype)
+        for axis, loop in launch.loops.items():
+            self.variables[loop.var] = self._coordinate(axis, loop.stop)
+        self._lay_out_shared([each.buffer for each in find(Allocate, launch.body) if each.buffer.scope == "shared"])
+        self.body(launch.body)
+
+    def _generic(self, pointer: str) -> str:
+        return self.function.pure(f"addrspacecast {_GLOBAL} {pointer} to ptr")
+
+    def _coordinate(self, axis: str, extent: Expr) -> Operand:
+        limit = _constant(extent) if isinstance(extent, Const) else AXIS_LIMITS[axis]
+        register = axis.replace("blockIdx", "ctaid").replace("threadIdx", "tid")
+        known = self.function.module.metadata(f"i32 0, i32 {max(limit, 1)}")
+        read = self.function.value(f"{self.ops.intrinsic(f'nvvm.read.ptx.sreg.{register}', 'i32')}, !range {known}")
+        return as_index(self.ops.convert("zext", Value(INT32, read), INT64), limit)
+
+    def _lay_out_shared(self, buffers: Sequence[Buffer]) -> None:
+        """All of it is dynamic, since LLVM would load ahead from an array of known size, and so race.
+
+        A buffer is aligned to the greatest power of two that divides its size.
+        """
+        sizes = {buffer: shared_bytes_of(buffer) for buffer in buffers}
+        for buffer in sorted(sizes, key=lambda buffer: -(sizes[buffer] & -sizes[buffer])):
+            definition = f"external addrspace(3) global [0 x i8], align {_SHARED_ALIGNMENT}"
+            start = f"addrspacecast (ptr addrspace(3) {self.function.module.variable('shared', definition)} to ptr)"
+            pointer = self.function.element("i8", start, self._entry.shared_bytes)
+            self.storages[buffer] = Storage(pointer, buffer.dtype, len(self.storages) + 1)
+            self._entry.shared_bytes += sizes[buffer]
+
+    def allocate(self, allocation: Allocate) -> None:
+        buffer = allocation.buffer
+        if buffer not in self.storages:
+            size = _constant(buffer.shape[0]) * buffer.dtype.bytes
+            # To LLVM a branch on an unwritten scalar would mean that anything may happen.
+            initial = "zeroinitializer" if size <= 8 else ""
+            pointer = self.function.alloca(f"[{size} x i8]", WIDEST_ACCESS, initial)
+            self.storages[buffer] = Storage(pointer, buffer.dtype, len(self.storages) + 1)
+        self.body(allocation.body)
+
+    def spread(self, loop: For) -> None:
+        raise TypeError(f"loop {loop.name} is {loop.kind.value} inside a launch")
+
+    def statement(self, stmt: Stmt) -> None:
+        span = stmt.cells[0].span if isinstance(stmt, (Reduce, Effect)) and stmt.cells else getattr(stmt, "span", None)
+        if span is not None:
+            self.function.location = self._module.location(span, self._scope)
+        if isinstance(stmt, Effect):
+            effects.emit(self, stmt)
+            self.memory.forget()
+        else:
+            super().statement(stmt)
+
+    def _translate(self, expr: Expr) -> Operand:
+        if isinstance(expr, Call) and expr.name == "fmod" and expr.dtype.bits > 16:
+            return remainder(self.ops, *map(self.value, expr.args))
+        return super()._translate(expr)
+
+    def fail(self, fault: Fault | None, values: Sequence[Value]) -> None:
+        """The first thread to fail fills the record. Its exit releases any barrier that waits for it."""
+        assert fault is not None
+        self._entry.can_fail = True
+        function = self.function
+        record, status = self._generic(function.params[0]), self._module.status_of(fault)
+        claim = function.value(f"cmpxchg ptr {record}, i64 0, i64 {status} monotonic monotonic")
+        with function.when(function.value(f"extractvalue {{i64, i1}} {claim}, 1")):
+            for number, value in enumerate(values, 1):
+                function.store("i64", value.ref, function.element("i64", record, number))
+        function.ret()

@@ -1,0 +1,186 @@
+"""Runs the host's part of a kernel: its checks, temporaries and launches, as `generate` wrote them down."""
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kscript.errors import DeviceError, Span
+from kscript.ir.dtypes import DTYPES, INT64
+from kscript.ir.evaluate import evaluate
+from kscript.ir.launches import AXIS_LIMITS, BLOCK_AXES
+from kscript.ir.nodes import Var
+from kscript.ir.scalars import convert
+from kscript.runtime.arguments import Array
+from kscript.runtime.faults import fault_error
+from kscript.runtime.interface import Binary
+from kscript.target import Target
+from kscript_cuda.device import Extents, Gpu, Launcher
+from kscript_cuda.formulas import decode, variable
+from kscript_llvm.abi import FAULT_VALUES, Status
+
+_MOST_KEPT_STEPS = 4096
+_RECORD_BYTES = 8 * (1 + FAULT_VALUES)
+_RECORD = -1  # the slot of the fault record
+
+
+class _Stop(Exception):
+    def __init__(self, status: int, values: Sequence[int]) -> None:
+        self.status, self.values = status, values
+
+
+class _Allocate(NamedTuple):
+    slot: int
+    name: str
+    size: int
+
+
+class _Launch(NamedTuple):
+    """Its parameters are the addresses in `slots`, and then `scalars`."""
+
+    launcher: Launcher
+    grid: Extents
+    block: Extents
+    shared_bytes: int
+    packer: struct.Struct
+    slots: tuple[int, ...]
+    scalars: bytes
+    can_fail: bool
+
+
+class Plan:
+    """A `Binary` from `generate`, loaded on a device."""
+
+    def __init__(self, name: str, binary: Binary, target: Target, gpu: Gpu) -> None:
+        self.name = name
+        self.gpu = gpu
+        self.details = details = binary.details
+        lines = {(file, span[1]): Span(*span) for file, *span in details["lines"]}
+        self._launchers = gpu.load(binary.code, target, details["entries"], lines)
+
+    def prepare(self, arrays: Sequence[Array], describe_call: str) -> "Run | None":
+        """Check a call's sizes and scalars. None says that this code does not serve them."""
+        values: dict[Var, Any] = {}
+        for slots, array in zip(self.details["arguments"], arrays, strict=True):
+            if isinstance(slots, int):
+                values[variable(slots)] = array.item()
+            else:
+                values.update(zip(map(variable, slots[1:]), (*array.shape, *array.strides), strict=True))
+        try:
+            list(self.steps(self.details["checks"], values))
+        except _Stop as stop:
+            if stop.status == Status.DECLINED:
+                return None
+            raise self.error(stop, describe_call) from None
+        return Run(self, values, describe_call)
+
+    def error(self, stop: _Stop, describe_call: str) -> Exception:
+        fault = self.details["faults"][stop.status - Status.FIRST_FAULT]
+        return fault_error(self.name, fault, stop.values, describe_call)
+
+    def steps(self, body: Iterable[Any], values: dict[Var, Any]) -> Iterator[_Allocate | _Launch]:
+        def value(formula: Any) -> Any:
+            return evaluate(decode(formula), values)
+
+        for step in body:
+            match step:
+                case "let", slot, formula:
+                    values[variable(slot)] = value(formula)
+                case "check", condition, status, shown:
+                    if not value(condition):
+                        raise _Stop(status, list(map(value, shown)))
+                case "allocate", slot, name, size, item_bytes, inner:
+                    yield _Allocate(slot, name, max(value(size) * item_bytes, 1))
+                    yield from self.steps(inner, values)
+                case "if", condition, then, otherwise:
+                    yield from self.steps(then if value(condition) else otherwise, values)
+                case "for", slot, start, stop, inner:
+                    for values[variable(slot)] in range(value(start), value(stop)):
+                        yield from self.steps(inner, values)
+                case "launch", name, grid, block, buffers, scalars, can_fail:
+                    extents = self._grid(*map(value, grid))
+                    if min(extents) > 0:
+                        slots, shared_bytes = (_RECORD, *buffers), self.details["entries"][name]
+                        packed = b"".join(_packed(values[variable(slot)], dtype) for slot, dtype in scalars)
+                        packer = struct.Struct(f"<{len(slots)}Q")
+                        yield _Launch(
+                            self._launchers[name], extents, tuple(block), shared_bytes, packer, slots, packed, can_fail
+                        )
+
+    def _grid(self, x: int, y: int, z: int) -> Extents:
+        for axis, extent in zip(BLOCK_AXES, (x, y, z), strict=True):
+            if extent > AXIS_LIMITS[axis] and min(x, y, z) > 0:
+                problem = f"at these sizes {self.name} needs {extent:,} values of {axis}"
+                hint = "Fuse the loops over blocks and bind them to blockIdx.x, or give each block more work."
+                raise DeviceError(f"{problem}, and a GPU has {AXIS_LIMITS[axis]:,}", hint=hint)
+        return x, y, z
+
+
+def _packed(value: Any, dtype: str) -> bytes:
+    is_plain = DTYPES[dtype] is INT64 and INT64.lowest <= value <= INT64.highest
+    return struct.pack("<q", value) if is_plain else bytes(np.asarray(convert(value, DTYPES[dtype])).tobytes())
+
+
+class Run:
+    """A plan at the sizes and scalars of one call, which serves any later call that has the same."""
+
+    def __init__(self, plan: Plan, values: dict[Var, Any], describe_call: str) -> None:
+        details = plan.details
+        self.result_shapes = [tuple(evaluate(decode(n), values) for n in shape) for _, shape in details["results"]]
+        self._plan = plan
+        self._describe_call = describe_call
+        self._slots = [slots if isinstance(slots, int) else slots[0] for slots in details["arguments"]]
+        self._slots += [slot for slot, _ in details["results"]]
+        self._values = values
+        try:
+            steps = list(islice(self._fresh_steps(), _MOST_KEPT_STEPS))
+        except _Stop as stop:
+            raise plan.error(stop, describe_call) from None
+        self._steps = steps if len(steps) < _MOST_KEPT_STEPS else None
+
+    def _fresh_steps(self) -> Iterator[_Allocate | _Launch]:
+        return self._plan.steps(self._plan.details["body"], self._values.copy())
+
+    def __call__(self, addresses: Sequence[int], stream: object) -> list[object]:
+        """`addresses` are those of the parameters, then of the results. Gives what must live until the call ends."""
+        places = dict(zip(self._slots, addresses, strict=True))
+        places[_RECORD] = 0
+        owners: dict[int, tuple[int, object]] = {}
+        try:
+            for step in self._fresh_steps() if self._steps is None else self._steps:
+                if isinstance(step, _Allocate):
+                    self._allocate(step, places, owners)
+                    continue
+                launcher, grid, block, shared_bytes, packer, slots, scalars, can_fail = step
+                if can_fail and _RECORD not in owners:
+                    self._allocate(_Allocate(_RECORD, "the fault record", _RECORD_BYTES), places, owners)
+                    self._plan.gpu.upload(places[_RECORD], np.zeros(_RECORD_BYTES, np.uint8))
+                try:
+                    launcher(
+                        grid, block, packer.pack(*[places[slot] for slot in slots]) + scalars, shared_bytes, stream
+                    )
+                finally:  # What a simulator finds after a thread has failed is only a consequence.
+                    if can_fail:
+                        self._raise_fault(places[_RECORD])
+        except _Stop as stop:
+            raise self._plan.error(stop, self._describe_call) from None
+        return list(owners.values())
+
+    def _allocate(self, step: _Allocate, places: dict[int, int], owners: dict[int, tuple[int, object]]) -> None:
+        gpu = self._plan.gpu
+        if step.slot in owners:
+            if step.size <= owners[step.slot][0]:
+                return
+            gpu.synchronize()
+        places[step.slot], owner = gpu.allocate(step.size)
+        owners[step.slot] = step.size, owner
+        gpu.label(places[step.slot], step.name)
+
+    def _raise_fault(self, address: int) -> None:
+        record = np.empty(_RECORD_BYTES, np.uint8)
+        self._plan.gpu.download(record, address)
+        status, *values = record.view(np.int64).tolist()
+        if status:
+            raise _Stop(status, values)

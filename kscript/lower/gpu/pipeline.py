@@ -1,0 +1,125 @@
+"""The passes for a GPU, in their order."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from kscript.analysis.races import dependent_loops
+from kscript.errors import KernelError, ScheduleError
+from kscript.ir.launches import launch_at, shared_bytes_of
+from kscript.ir.limits import deep_recursion
+from kscript.ir.nodes import (
+    Allocate,
+    Assert,
+    Binary,
+    Body,
+    Buffer,
+    Compare,
+    Const,
+    Expr,
+    For,
+    Function,
+    Let,
+    LoopKind,
+    Stmt,
+    Var,
+)
+from kscript.ir.program import ArrayArgument, Program
+from kscript.ir.traverse import find, rewrite_expressions, substitution
+from kscript.lower.frame import Frame
+from kscript.lower.gpu.asynchronous import pipeline_loops
+from kscript.lower.gpu.barriers import insert_barriers
+from kscript.lower.gpu.finishing import choose_instructions, shape_loops
+from kscript.lower.gpu.grid import check_blocks_are_independent, launch_inits_first
+from kscript.lower.gpu.host import bind_parallel_loops, divide_into_launches, is_host_check
+from kscript.lower.gpu.leaves import leaf, open_blocks, tidy
+from kscript.lower.gpu.memory import place_temporaries
+from kscript.lower.gpu.padding import pad_tiles
+from kscript.lower.gpu.reductions import gather_reductions
+from kscript.lower.gpu.sharing import share_tiles
+from kscript.lower.gpu.threads import bind_axes, find_threads
+from kscript.lower.gpu.uniform import even_out_loops, for_every_thread
+from kscript.lower.gpu.virtual import interleave_virtual_threads
+from kscript.lower.gpu.wide import widen_accesses
+from kscript.lower.guards import hoist_guards
+from kscript.lower.scopes import Scope
+from kscript.lower.simplify import simplify
+from kscript.lower.temporaries import allocate_temporaries
+from kscript.target import Target
+
+
+def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = frozenset()) -> Program:
+    """`may_alias` are the parameters that may be the same array as another."""
+    with deep_recursion():
+        _refuse_containers(function)
+        frame = Frame.of(launch_inits_first(function), may_alias)
+        check_blocks_are_independent(frame.function)
+        has_tiles = any(buffer.scope == "shared" for buffer in frame.function.temporaries)
+        ordered = dependent_loops(frame.function, LoopKind.THREAD, exact=False) if has_tiles else set()
+
+        def launch(body: Body, scope: Scope) -> Stmt:
+            return _launch(body, scope, target, ordered, may_alias)
+
+        body = bind_parallel_loops(open_blocks(allocate_temporaries(frame.function)))
+        body = divide_into_launches(body, frame.scope, launch)
+        program = frame.program(body)
+        on_host = tuple(filter(is_host_check, frame.checks))
+        on_device = tuple(check for check in frame.checks if check not in on_host)
+        body = (launch((leaf(*on_device),), Scope.after(on_host)), *program.body) if on_device else program.body
+
+        pairs = zip(frame.arguments, program.arguments, strict=True)
+        unaligned = {
+            flat.buffer
+            for given, flat in pairs
+            if isinstance(given, ArrayArgument) and isinstance(flat, ArrayArgument) and given.buffer.strides is not None
+        }
+        body = _in_multiples(body, on_host)
+        body = widen_accesses(body, frame.scope, unaligned, target)
+        body = choose_instructions(shape_loops(body, frame.scope), target)
+        _check_shared_memory(body, target)
+        return replace(program, checks=on_host, body=body)
+
+
+def _launch(body: Body, scope: Scope, target: Target, ordered: Collection[Var], may_alias: frozenset[Buffer]) -> Stmt:
+    threads = find_threads(body, scope)
+    body = tidy(even_out_loops(bind_axes(body, threads), threads), threads.scope)
+    body = interleave_virtual_threads(pad_tiles(body, threads))
+    body = tidy(share_tiles(body, threads, ordered), threads.scope)
+    body = place_temporaries(gather_reductions(body, threads), threads)
+    body = insert_barriers(pipeline_loops(body, threads, target), threads, may_alias)
+    body = simplify(for_every_thread(body, threads), threads.scope)
+    return threads.launch(hoist_guards(body, threads.scope))
+
+
+def _refuse_containers(function: Function) -> None:
+    for buffer in function.arguments:
+        if buffer.container:
+            raise KernelError(
+                f"{function.name} uses the list or dictionary {buffer.name}, and those exist only on the CPU"
+            )
+
+
+def _in_multiples(body: Body, checks: Body) -> Body:
+    """Where the checks say `N % 4 == 0`, write `N` as four times another size, so that alignment can be proved."""
+    multiples: dict[Var, Expr] = {}
+    bindings = []
+    for check in checks:
+        match check:
+            case Assert(Compare("eq", Binary("mod", Var(role="size") as size, Const(int(unit))), Const(0))):
+                if size not in multiples and unit > 1:
+                    count = Var(f"{size.name}_over_{unit}", role="size")
+                    multiples[size] = Binary("mul", count, Const(unit))
+                    bindings.append(Let(count, Binary("floordiv", size, Const(unit))))
+    return (*bindings, *rewrite_expressions(body, substitution(multiples))) if multiples else body
+
+
+def _check_shared_memory(body: Body, target: Target) -> None:
+    for loop in find(For, body):
+        if loop.thread_axis == "blockIdx.x":
+            buffers = {each.buffer for each in find(Allocate, launch_at(loop).body) if each.buffer.scope == "shared"}
+            sizes = sorted(((shared_bytes_of(buffer), buffer.name) for buffer in buffers), reverse=True)
+            if (total := sum(size for size, _ in sizes)) > target.shared_bytes:
+                limit = f"{target.arch} has {target.shared_bytes:,}"
+                problem = f"a block would need {total:,} bytes of shared memory, and {limit}"
+                raise ScheduleError(
+                    problem, hint="It holds " + ", ".join(f"{name} ({size:,})" for size, name in sizes) + "."
+                )
