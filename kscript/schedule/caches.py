@@ -8,11 +8,13 @@ from kscript.analysis.inits import hoist_inits, hoisted_site
 from kscript.analysis.rewrite import replace_blocks
 from kscript.analysis.sites import Site, Unproved, feeding, shared_depth
 from kscript.analysis.storage import sharing_depth, writer_axes
+from kscript.analysis.touches import touches
 from kscript.arith.convert import to_expr, to_poly
 from kscript.arith.poly import Poly, maximum
 from kscript.arith.simplify import simplify
 from kscript.ir.build import ZERO, all_of, cast
 from kscript.ir.dtypes import FLOAT32, DType
+from kscript.ir.names import Names
 from kscript.ir.nodes import (
     Allocate,
     Axis,
@@ -31,10 +33,12 @@ from kscript.ir.nodes import (
     Var,
 )
 from kscript.ir.traverse import read_buffers, rewrite_accesses, rewrite_statements, variables, written_buffers
-from kscript.schedule.edit import fresh_name, insert_after, insert_before, site_for, with_temporaries
+from kscript.schedule.edit import fresh_name, insert_after, insert_before, site_for, whole_number, with_temporaries
 from kscript.schedule.handles import find_buffer
 from kscript.schedule.nests import nest_following, nest_for_readers, same_axes
 from kscript.schedule.primitive import Proposal, primitive
+
+Cell = tuple[Poly, ...]
 
 
 def as_scope(scope: object) -> Scope:
@@ -58,8 +62,18 @@ def _copies_along(site: Site, axes: list[Axis]) -> tuple[tuple[Expr, ...], tuple
     return tuple(extents), tuple(indices)
 
 
-def _redirect(body: Body, buffer: Buffer, cache: Buffer, leading: tuple[Expr, ...]) -> Body:
-    return rewrite_accesses(body, lambda c: Load(cache, leading + c.indices, c.span) if c.buffer is buffer else c)
+def _redirect(body: Body, buffer: Buffer, cache: Buffer, leading: tuple[Expr, ...], only: Cell | None = None) -> Body:
+    def change(cell: Load) -> Load:
+        is_wanted = cell.buffer is buffer and only in (None, tuple(map(to_poly, cell.indices)))
+        return Load(cache, leading + cell.indices, cell.span) if is_wanted else cell
+
+    return rewrite_accesses(body, change)
+
+
+def distinct_reads(block: Block, buffer: Buffer) -> list[Cell]:
+    """The different cells of `buffer` that the block's body reads, in order."""
+    cells = (tuple(map(to_poly, touch.indices)) for touch in touches(block.body) if touch.buffer is buffer)
+    return list(dict.fromkeys(cells))
 
 
 def _epochs(kernel: Function, readers: list[Access], depth: int) -> list[Axis]:
@@ -79,8 +93,11 @@ def _epochs(kernel: Function, readers: list[Access], depth: int) -> list[Axis]:
 
 
 @primitive('cache {buffer} for block "{block}"')
-def cache_read(kernel: Function, block: Block, buffer: str | int, scope: str) -> Proposal:
-    """Make the block read from a copy of `buffer`, and return the block that fills the copy."""
+def cache_read(kernel: Function, block: Block, buffer: str | int, scope: str, read: int | None = None) -> Proposal:
+    """Make the block read from a copy of `buffer`, and return the block that fills the copy.
+
+    Where the block reads several cells, as in `X[i, k] * X[j, k]`, `read` picks one of them by its position.
+    """
     source = find_buffer(kernel, block, buffer, "read")
     if source in written_buffers([block]):
         raise Unproved(f"the block writes {source.name} too", block.span, hint="Use cache_write.")
@@ -95,7 +112,11 @@ def cache_read(kernel: Function, block: Block, buffer: str | int, scope: str) ->
     extents, leading = _copies_along(site, epochs)
     name = fresh_name(kernel, f"{source.name}_{as_scope(scope)}")
     cache = Buffer(name, source.dtype, extents + source.shape, as_scope(scope))
-    cell = tuple(Var(f"v{axis}") for axis in range(len(source.shape)))
+    names = Names(axis.var.name for axis in epochs)
+    plain = (
+        index.name if isinstance(index, Var) and index.role == "index" else "" for index in readers[0].touch.indices
+    )
+    cell = tuple(Var(names.fresh(name or f"v{axis}")) for axis, name in enumerate(plain))
     axes = (
         *(replace(axis, kind="S") for axis in epochs),
         *(Axis(v, ZERO, n, v) for v, n in zip(cell, source.shape, strict=True)),
@@ -103,7 +124,10 @@ def cache_read(kernel: Function, block: Block, buffer: str | int, scope: str) ->
     span = readers[0].touch.span
     copy = Block(name, axes, (Store(cache, leading + cell, Load(source, cell, span), span),))
     if in_body:
-        reading = replace(block, body=_redirect(block.body, source, cache, leading))
+        cells = distinct_reads(block, source)
+        only = None if read is None else cells[whole_number(read, "the position of the read", 0, len(cells) - 1)]
+        only = only if only is None or not any(index.has_data for index in only) else None
+        reading = replace(block, body=_redirect(block.body, source, cache, leading, only))
     else:
         reading = replace(block, init=_redirect(block.init, source, cache, leading))
     after = with_temporaries(replace_blocks(kernel, {block: reading}), cache)
@@ -141,6 +165,16 @@ def _always_stores(body: Body, buffer: Buffer) -> bool:
         or (isinstance(stmt, If) and _always_stores(stmt.then, buffer) and _always_stores(stmt.otherwise, buffer))
         for stmt in body
     )
+
+
+def _reads_first(body: Body, buffer: Buffer) -> bool:
+    """Whether `body` may read the one cell of `buffer` that it uses before it has stored it."""
+    for stmt in body:
+        if _reads_first(stmt.body, buffer) if isinstance(stmt, Allocate) else buffer in read_buffers([stmt]):
+            return True
+        if _always_stores((stmt,), buffer):
+            break
+    return False
 
 
 def _single_cell(kernel: Function, block: Block, target: Buffer) -> list[Access]:
@@ -196,7 +230,7 @@ def cache_write(kernel: Function, block: Block, buffer: str | int, scope: str) -
     init, body = (_retyped(_redirect(part, target, cache, leading), cache) for part in (block.init, block.body))
     reduces = len(spatial) < len(block.axes)
     first = block.init if reduces else (*block.init, *block.body)
-    if target in read_buffers(first) or not (_always_stores(first, target) or (is_filtered and not reduces)):
+    if _reads_first(first, target) or not (_always_stores(first, target) or (is_filtered and not reduces)):
         load = where_written(Store(cache, leading + indices, cast(Load(target, indices, span), dtype), span))
         init, body = (load + init, body) if reduces or init else (init, load + body)
     back = where_written(Store(target, indices, cast(Load(cache, leading + indices, span), target.dtype), span))

@@ -14,7 +14,7 @@ from kscript.arith.convert import is_pure, structure, to_expr, to_poly
 from kscript.arith.poly import Poly
 from kscript.arith.simplify import rejoin
 from kscript.ir.limits import MAX_EXPRESSION_DEPTH, MAX_NODES
-from kscript.ir.nodes import Allocate, Block, Body, Buffer, Expr, For, Function, If, Load, Select, Store, Var
+from kscript.ir.nodes import Allocate, Block, Body, Buffer, Expr, For, Function, If, Load, Prefetch, Select, Store, Var
 from kscript.ir.traverse import (
     bottom_up,
     expressions,
@@ -145,7 +145,7 @@ def compute_inline(kernel: Function, block: Block) -> Proposal:
         return made[key]
 
     def inline(other: Block, _: object) -> Block | None:
-        if other is block:
+        if other is block or any(hint.buffer is buffer for hint in find(Prefetch, other.body)):
             return None
         new = map_bodies(other, lambda body: rewrite_expressions(body, bottom_up(expand)))
         assert isinstance(new, Block)

@@ -10,13 +10,15 @@ from kscript.analysis.normalize.blocking import unravelled
 from kscript.analysis.rewrite import replace_blocks
 from kscript.analysis.sites import Site, Unproved, feeding, sites
 from kscript.analysis.tiles import loop_values
+from kscript.analysis.validate import validate
 from kscript.arith.convert import to_expr, to_poly
 from kscript.arith.poly import Poly, maximum
 from kscript.arith.simplify import simplify
-from kscript.ir.build import ZERO, all_of
+from kscript.ir.build import ZERO, all_of, cast
 from kscript.ir.nodes import (
     Allocate,
     Axis,
+    Binary,
     Block,
     Body,
     Buffer,
@@ -56,6 +58,14 @@ from kscript.schedule.nests import nest_following, same_axes
 from kscript.schedule.primitive import Proposal, primitive
 
 
+def _as_store(stmt: Stmt) -> Stmt:
+    """With one term and no init, an update is an ordinary assignment."""
+    if not isinstance(stmt, Reduce) or stmt.atomic or (op := REDUCERS[stmt.reducer].op) is None:
+        return stmt
+    (cell,), (value,) = stmt.cells, stmt.values
+    return Store(cell.buffer, cell.indices, cast(Binary(op, cast(cell, value.dtype), value), cell.dtype), cell.span)
+
+
 @primitive('split the init off block "{block}"')
 def decompose_reduction(kernel: Function, block: Block, loop: For) -> Proposal:
     """Make the block's init a block of its own, just before `loop`, and return it. Building never needs this."""
@@ -71,8 +81,14 @@ def decompose_reduction(kernel: Function, block: Block, loop: For) -> Proposal:
     (unnamed,) = find(Block, [nest])
     init = replace(unnamed, name=fresh_name(kernel, unnamed.name))
     (nest,) = rewrite_statements((nest,), lambda stmt: init if stmt is unnamed else stmt)
-    after = replace_blocks(kernel, {block: replace(block, init=())})
-    return Proposal(insert_before(after, site, depth, nest, [block.name]), init, moves=True)
+    update = replace(block, init=())
+    after = insert_before(replace_blocks(kernel, {block: update}), site, depth, nest, [block.name])
+    if any(axis.kind == "R" for axis in block.axes) or find(For, block.body):
+        return Proposal(after, init, moves=True)
+    validate(kernel, after)
+    return Proposal(
+        replace_blocks(after, {update: replace(update, body=rewrite_statements(block.body, _as_store))}), init
+    )
 
 
 def over_axes(site: Site, expr: Expr, known: dict[Var, Expr]) -> Expr:

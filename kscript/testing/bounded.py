@@ -172,7 +172,7 @@ def _arithmetic(op: BinaryOp, value: Array, left: Bounded, right: Bounded, dtype
         underflow = limits.smallest + np.where(np.isinf(divisor), magnitude(left.value) / limits.largest, 0.0)
     rounds = freedom.rearranged | _is_inexact(left, right)
     if op != "div":
-        rounds = rounds & ~(left.is_whole & right.is_whole & (size * unit <= 1))
+        rounds = rounds & ~(left.is_whole & right.is_whole & (size * unit <= 1) & _is_finite(value))
     error = carried + np.where(rounds, freedom.margin * (unit * size + underflow), 0.0)
     unknown = rounds & (size + error > limits.largest)
     if not (finite := _is_finite(value)).all():

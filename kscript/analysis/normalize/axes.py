@@ -79,7 +79,7 @@ def _check_init(block: Block) -> None:
 
 def _names_its_executions(site: Site) -> bool:
     block = site.block
-    if is_plain(block) or (not block.axes and (site.path or block.guard)):
+    if is_plain(block) or (block.init and not block.axes and (site.path or block.guard)):
         return False
     declared: set[Var] = set()
     for axis in block.axes:

@@ -164,10 +164,12 @@ def _classify(block: Block, loops: Loops, root: Context) -> Block:
     reducing = {axis.var for axis in block.axes if axis.kind == "R"}
     for write in written:
         scopes = [loop for loop in write.touch.place.loops if loop.var in _repeating(write)]
-        if write.touch.update and any(
-            _only_updated(write.touch.buffer, scope)
-            for scope in ([*scopes, replace(block, init=())] if reducing.intersection(_repeating(write)) else scopes)
-        ):
+        # A reduction of one term, as rfactor and specialize leave, is known by its init or by a declared axis.
+        is_declared = write.touch.buffer in written_buffers(block.init) or (
+            not is_plain(block) and reducing - variables(*write.touch.indices)
+        )
+        over_block = [replace(block, init=())] if is_declared or reducing.intersection(_repeating(write)) else []
+        if write.touch.update and any(_only_updated(write.touch.buffer, scope) for scope in (*scopes, *over_block)):
             originals.pop(write.touch.update, None)
     body = rewrite_statements(proposed, lambda stmt: originals.get(stmt, stmt)) if originals else proposed
     return block if body == block.body else replace(block, body=body)
