@@ -34,6 +34,8 @@ _LAZY = {
     "Event": "runtime.queues",
     "Queue": "runtime.queues",
     "Graph": "graph.graph",
+    "Dict": "driver.containers",
+    "List": "driver.containers",
     "Schedule": "driver.schedule",
     "Target": "target",
     "Trace": "driver.schedule",
@@ -60,6 +62,8 @@ if _typing.TYPE_CHECKING:
     from kscript.driver.build import build as build
     from kscript.driver.build import lower as lower
     from kscript.driver.compiled import Compiled as Compiled
+    from kscript.driver.containers import Dict as Dict
+    from kscript.driver.containers import List as List
     from kscript.driver.limits import machine_limits as machine_limits
     from kscript.driver.plots import plot_roofline as plot_roofline
     from kscript.driver.saved import load as load

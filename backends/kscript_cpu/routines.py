@@ -48,7 +48,7 @@ class Word:
     name: str
 
     __add__, __sub__, __mul__, __floordiv__, __mod__ = map(_arithmetic, ("add", "sub", "mul", "sdiv", "srem"))
-    __and__, __or__, __lshift__, __rshift__ = map(_arithmetic, ("and", "or", "shl", "lshr"))
+    __and__, __or__, __xor__, __lshift__, __rshift__ = map(_arithmetic, ("and", "or", "xor", "shl", "lshr"))
     __lt__, __le__, __gt__, __ge__, equals, differs = map(_comparison, ("slt", "sle", "sgt", "sge", "eq", "ne"))
 
     def __str__(self) -> str:

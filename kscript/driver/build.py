@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kscript.driver.backends import compiled_class
+from kscript.driver.backends import compiled_for
 from kscript.driver.compiled import Compiled
 from kscript.driver.kernel import Kernel
 from kscript.target import Target, as_target
@@ -10,11 +10,11 @@ from kscript.target import Target, as_target
 
 def _uncompiled(thing: Any, target: Target) -> Compiled:
     if isinstance(thing, Kernel):
-        return compiled_class(target.kind)(thing, target)
+        return compiled_for(thing, target)
     if not isinstance(getattr(thing, "original", None), Kernel):
         hint = ", with @ks.kernel on it" if callable(thing) else ""
         raise TypeError(f"expected a kernel, a Schedule or a graph{hint}, but got {thing!r}")
-    return compiled_class(target.kind)(Kernel.from_function(thing.kernel.function, auto=False), target, thing.original)
+    return compiled_for(Kernel.from_function(thing.kernel.function, auto=False), target, thing.original)
 
 
 def build(thing: Any, target: str | Target = "cpu") -> Any:

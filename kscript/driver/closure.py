@@ -15,6 +15,7 @@ import numpy as np
 
 from kscript.ir.sizes import SizeExpr
 from kscript.script.annotations import Buffer, ElementType
+from kscript.script.containers import is_container_class
 from kscript.script.source import Source
 
 _LIBRARIES = ("builtins", "kscript", "math", "numpy")
@@ -79,6 +80,8 @@ class _Closer:
             return value, (kind.__name__, repr(value))
         if isinstance(value, (np.number, np.bool_)):
             return value, (kind.__name__, value.tobytes())
+        if is_container_class(value):
+            return value, (value.kind, str(value.declared))
         if kind in (tuple, list):
             items = list(map(self._value, value))
             return kind(item for item, _ in items), (kind.__name__, [description for _, description in items])

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from kscript.driver.backends import compiled_class
+from kscript.driver.backends import compiled_for
 from kscript.driver.kernel import Kernel
 from kscript.ir.limits import deep_recursion
 from kscript.runtime import cache
@@ -220,4 +220,4 @@ class Compiled(NativeCallable):
 
 
 def _unpickle(built: Kernel, target: str | Target, original: Kernel) -> Compiled:
-    return compiled_class(as_target(target).kind)(built, as_target(target), original)
+    return compiled_for(built, as_target(target), original)

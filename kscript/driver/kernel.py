@@ -98,11 +98,11 @@ class Kernel(NativeCallable):
     def for_device(self, device: str) -> Compiled:
         """What calls with arrays on this device run."""
         if device not in self._compiled:
-            from kscript.driver.backends import compiled_class
+            from kscript.driver.backends import compiled_for
             from kscript.target import Target
 
             target = Target(device)
-            self._compiled.setdefault(device, compiled_class(device)(self, target))
+            self._compiled.setdefault(device, compiled_for(self, target))
         return self._compiled[device]
 
     @property
@@ -179,8 +179,12 @@ def _parsed(source: Source, fastmath: bool, auto: bool) -> Function:
     return function
 
 
-def _from_source(source: Source, fastmath: bool = False, auto: bool = True) -> Kernel:
+def from_source(source: Source, fastmath: bool = False, auto: bool = True) -> Kernel:
     """A source that the cache knows to be valid is parsed only when its IR is needed."""
+    if source.untyped:
+        from kscript.driver.inferred import InferredKernel
+
+        return InferredKernel(source, fastmath, auto)
     from kscript.driver.closure import close
     from kscript.runtime import cache
 
@@ -206,14 +210,14 @@ def kernel(function: Callable[..., Any] | None = None, /, *, fastmath: bool = Fa
     """Make a kernel of a function. `fastmath` lets floats be rearranged; without `auto` its loops run as written."""
     if function is None:
         return functools.partial(kernel, fastmath=fastmath, auto=auto)
-    made = _from_source(source_of(function), bool(fastmath), bool(auto))
+    made = from_source(source_of(function), bool(fastmath), bool(auto))
     return functools.update_wrapper(made, function, updated=())
 
 
 def parse(text: str, names: Mapping[str, Any] | None = None) -> Kernel:
     """Read one function without running the text. It may use `ks`, `np`, `math` and whatever `names` holds."""
     source = source_from_text(text, names)
-    return _from_source(source, **source.options)
+    return from_source(source, **source.options)
 
 
 def create_kernel(tensors: Sequence[Any], name: str = "kernel") -> Kernel:

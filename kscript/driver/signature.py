@@ -41,8 +41,13 @@ def interface_of(function: Function) -> Interface:
         Output(result.buffer.dtype, None if result.scalar else len(result.buffer.shape), result.weak)
         for result in function.results
     )
-    parameters, large = tuple(map(describe, function.params)), _elements_of_long_call(function)
-    return Interface(function.name, parameters, tuple(outputs), function.returns_tuple, large)
+    parameters, large = (
+        tuple(describe(param) for param in function.params if not param.made),
+        _elements_of_long_call(function),
+    )
+    has_containers = any(buffer.container for buffer in function.arguments)
+    needs_python = has_containers or bool(function.handed_back)
+    return Interface(function.name, parameters, tuple(outputs), function.returns_tuple, large, needs_python)
 
 
 def _shape_error(

@@ -37,7 +37,7 @@ def size_class_of(function: Function, target: Target, sizes: Mapping[Var, int]) 
         return None
     from kscript.auto import plan
 
-    return plan.size_class(function, target, dict(sizes))[0]
+    return plan.size_class(function, target, sizes)
 
 
 def size_classes(function: Function, target: Target) -> Sequence[Hashable]:

@@ -5,7 +5,17 @@ from typing import Any
 
 from kscript.errors import SizeError, Span, underline
 
-_EXCEPTIONS = {"assert": AssertionError, "size": SizeError, "value": ValueError, "index": IndexError}
+
+class _Text(str):
+    """KeyError shows the repr of its argument."""
+
+    __repr__ = str.__str__
+
+
+_EXCEPTIONS = {
+    "assert": AssertionError, "size": SizeError, "value": ValueError, "index": IndexError, "runtime": RuntimeError,
+    "memory": MemoryError, "key": lambda text: KeyError(_Text(text)),
+}  # fmt: skip
 
 
 def fault_to_json(failure: str, message: str, span: Span | None) -> dict[str, Any]:

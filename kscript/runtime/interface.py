@@ -33,6 +33,7 @@ class Interface(NamedTuple):
     outputs: tuple[Output, ...] = ()
     returns_tuple: bool = False
     large: int = 0
+    needs_python: bool = False  # to provide lists and dicts, or to return a parameter
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(parameter.name for parameter in self.parameters)})"
