@@ -24,11 +24,11 @@ def extremes(value: Poly, access: Access, depth: int) -> tuple[Poly, Poly] | Non
     return None if low is None or high is None else (simplify(low, tile.outer), simplify(high, tile.outer))
 
 
-def _unclamped(poly: Poly) -> Poly:
+def unclamped(poly: Poly) -> Poly:
     def inside(factor: Factor) -> Poly | None:
         if isinstance(factor, Atom) and factor.kind in ("min", "max"):
             moving = [arg for arg in factor.args if not arg.is_fixed]
-            return _unclamped(moving[0]) if len(moving) == 1 else None
+            return unclamped(moving[0]) if len(moving) == 1 else None
         return None
 
     return poly.map_factors(inside)
@@ -49,8 +49,8 @@ def hull(spans: Sequence[tuple[Poly, Poly]], outer: Context) -> tuple[Poly, Poly
     if extent.is_fixed:
         return start, extent
     # Clamping to the border only ever narrows a window.
-    free_start = reduce(lesser, (_unclamped(low) for low, _ in spans))
-    free_extent = reduce(greater, (_unclamped(high) for _, high in spans)) - free_start + 1
+    free_start = reduce(lesser, (unclamped(low) for low, _ in spans))
+    free_extent = reduce(greater, (unclamped(high) for _, high in spans)) - free_start + 1
     for guess in (free_extent, *(Poly.of(free_extent.offset + slack) for slack in (0, 1, 2))):
         if guess.is_fixed and outer.proves(guess - extent):
             return start, guess

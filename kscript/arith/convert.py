@@ -11,7 +11,7 @@ from kscript.ir.nodes import Binary, Call, Cast, Checked, Compare, Const, Expr, 
 from kscript.ir.traverse import operands, subexpressions, variables
 
 _MAX_TERMS = 64  # a product of sums is not multiplied out past this
-_MAX_DEGREE = 6
+_MAX_DEGREE = 64
 _MAX_FACT_DEGREE = 2  # higher powers in a condition could wrap
 
 
@@ -60,7 +60,17 @@ def _may_wrap(poly: Poly) -> bool:
             for factor in term
         )
         for term, scale in poly.terms.items()
-        if term
+        if not is_volume(term)
+    )
+
+
+def is_volume(term: Monomial) -> bool:
+    """Whether it is a product of sizes. Lowering checks that these fit in 64 bits."""
+    return all(
+        factor.role == "size"
+        if isinstance(factor, Var)
+        else factor.expr is None and all(is_volume(inner) for arg in factor.args for inner in arg.terms)
+        for factor in term
     )
 
 
@@ -147,7 +157,7 @@ def to_facts(condition: Expr) -> list[Poly] | None:
 
 def _is_index(poly: Poly) -> bool:
     unbounded = any(isinstance(factor, Atom) and not factor.args for factor in poly.factors())
-    return not (poly.has_data or unbounded) and all(len(term) <= _MAX_FACT_DEGREE for term in poly.terms)
+    return not (poly.has_data or unbounded) and all(len(t) <= _MAX_FACT_DEGREE or is_volume(t) for t in poly.terms)
 
 
 def to_expr(poly: Poly) -> Expr:

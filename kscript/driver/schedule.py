@@ -118,5 +118,5 @@ def auto_schedule(kernel: Kernel, target: str | Target = "cpu", sizes: Mapping[s
     values = _size_values(kernel, sizes)
     if kernel.function.auto:
         with deep_recursion():
-            plan.apply(sch, target, plan.size_class(kernel.function, target, values)[0])
+            sch.history = plan.history(kernel.function, target, plan.size_class(kernel.function, target, values))
     return sch

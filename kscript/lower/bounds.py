@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from kscript.analysis.accesses import Access, accesses
+from kscript.analysis.accesses import accesses
 from kscript.analysis.bounds import Obligation, is_exact, obligations
 from kscript.analysis.inits import hoist_inits
 from kscript.analysis.rewrite import replace_blocks
 from kscript.analysis.sites import Site, sites
-from kscript.arith.convert import to_condition, to_expr, to_poly
-from kscript.arith.poly import Atom, Poly
+from kscript.arith.convert import is_volume, to_condition, to_expr, to_poly
+from kscript.arith.poly import Atom, Monomial, Poly
 from kscript.ir.build import all_of, any_of, cast, negate
 from kscript.ir.dtypes import FLOAT64
 from kscript.ir.limits import MAX_INDEX_SCALAR
@@ -32,6 +32,7 @@ from kscript.ir.nodes import (
 from kscript.ir.traverse import rewrite_accesses, substitute, variables
 
 _LARGEST_PRODUCT = float(1 << 60)
+_SAFE_SCALE = 1 << 12  # times any size or scalar, this still fits
 
 
 def _escaped(text: str) -> str:
@@ -74,17 +75,20 @@ def _is_reached(obligation: Obligation) -> bool:
     return is_box and is_linear and is_exact(access) and not access.touch.place.conditions
 
 
-def _no_overflow(poly: Poly) -> Iterator[Stmt]:
-    for term, scale in poly.terms.items():
-        for factor in term:
-            for argument in factor.args if isinstance(factor, Atom) else ():
-                yield from _no_overflow(argument)
-        if len(term) > 1 or abs(scale) >= 1 << 12 and term:
-            value: Expr = Const(float(scale), FLOAT64)
-            for factor in term:
-                value = Binary("mul", value, cast(to_expr(Poly.of(factor)), FLOAT64))
-            modest = Compare("lt", Call("abs", (value,), FLOAT64), Const(_LARGEST_PRODUCT, FLOAT64))
-            yield Assert(modest, "an index made from these sizes does not fit in 64 bits", "size")
+def _terms(*polys: Poly) -> Iterator[tuple[Monomial, int]]:
+    """At any depth."""
+    for poly in polys:
+        for term, scale in poly.terms.items():
+            yield term, scale
+            yield from _terms(*(argument for factor in term if isinstance(factor, Atom) for argument in factor.args))
+
+
+def _fits(term: Monomial, scale: int) -> Assert:
+    value: Expr = Const(float(scale), FLOAT64)
+    for factor in term:
+        value = Binary("mul", value, cast(to_expr(Poly.of(factor)), FLOAT64))
+    modest = Compare("lt", Call("abs", (value,), FLOAT64), Const(_LARGEST_PRODUCT, FLOAT64))
+    return Assert(modest, "an index made from these sizes does not fit in 64 bits", "size")
 
 
 def _entry_checks(obligation: Obligation, done: set[object]) -> Iterator[Stmt]:
@@ -92,7 +96,7 @@ def _entry_checks(obligation: Obligation, done: set[object]) -> Iterator[Stmt]:
     if least is None:
         yield from _dry_run(obligation)
         return
-    yield from _no_overflow(least)
+    yield from (_fits(*term) for term in _terms(least) if len(term[0]) + (abs(term[1]) >= _SAFE_SCALE) > 1)
     if not _is_reached(obligation):
         yield If(negate(to_condition(least)), _dry_run(obligation))
         return
@@ -118,17 +122,14 @@ def _check_in_place(site: Site, unproved: list[Obligation]) -> Body:
     return rewrite_accesses(site.block.body, check)
 
 
-def _index_scalars(access: Access) -> Iterator[Var]:
-    """The scalar parameters that proofs about this access take as exact integers."""
-    bounds = (bound for level in access.path for bound in level.ranges[level.var])
-    facts = (fact for fact in access.context.facts if not fact.is_fixed)
-    pending = [*access.indices, *bounds, *facts]
-    while pending:
-        for factor in pending.pop().factors():
-            if isinstance(factor, Atom):
-                pending += factor.args
-            elif factor.role == "scalar":
-                yield factor
+def _exact_terms(function: Function) -> dict[tuple[Monomial, int], None]:
+    """The terms that the proofs about indices take as exact integers."""
+    polys: dict[Poly, None] = {}
+    for access in (access for site in sites(function) for access in accesses(site.domain)):
+        bounds = (bound for level in access.path for bound in level.ranges[level.var])
+        facts = (fact for fact in access.context.facts if not fact.is_fixed)
+        polys.update(dict.fromkeys([*access.indices, *bounds, *facts]))
+    return dict.fromkeys(_terms(*polys))
 
 
 def _is_modest(scalar: Var) -> Assert:
@@ -141,13 +142,15 @@ def _is_modest(scalar: Var) -> Assert:
 def add_checks(function: Function) -> tuple[Function, Body]:
     """The kernel with its inits hoisted and the checks that run in place, and those to run before it starts."""
     function = hoist_inits(function)
-    scalars: dict[Var, None] = {}
-    checks: list[Stmt] = []
+    terms = _exact_terms(function)
+    scalars = {
+        factor: None for term, _ in terms for factor in term if isinstance(factor, Var) and factor.role == "scalar"
+    }
+    volumes = [(term, scale) for term, scale in terms if term and is_volume(term)]
+    checks: list[Stmt] = [_fits(term, scale) for term, scale in volumes if len(term) > 2 or abs(scale) >= _SAFE_SCALE]
     done: set[object] = set()
     checked = {}
     for site in sites(function):
-        for access in accesses(site.domain) if any(isinstance(p.value, Var) for p in function.params) else ():
-            scalars.update(dict.fromkeys(_index_scalars(access)))
         unproved = obligations(site)
         checks += [check for each in unproved if not each.depends_on_data for check in _entry_checks(each, done)]
         if in_place := [each for each in unproved if each.depends_on_data]:

@@ -40,8 +40,9 @@ def context_in(kernel: Function, loops: Loops) -> Context:
     return context
 
 
-def site_for(kernel: Function, block: Block) -> Site:
-    return next(site for site in sites(kernel) if site.block.name == block.name)
+def site_for(kernel: Function, block: Block | str) -> Site:
+    name = block if isinstance(block, str) else block.name
+    return next(site for site in sites(kernel) if site.block.name == name)
 
 
 def replace_loop(kernel: Function, loop: For | Unravel, new: Stmt | Body) -> Function:

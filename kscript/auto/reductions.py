@@ -1,0 +1,141 @@
+"""Loops that reduce. Long ones go in blocks, which gives threads their work and keeps float sums accurate."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from kscript.analysis.accesses import accesses
+from kscript.analysis.inits import reduction_loops
+from kscript.analysis.sites import sites
+from kscript.arith.convert import to_poly
+from kscript.arith.poly import product
+from kscript.auto.lanes import by_stride, flat_suffix, is_worth_threads
+from kscript.auto.nest import Nest, extent_of, is_box, names, volume
+from kscript.auto.patterns import SCATTERED, lane_cost, mentions
+from kscript.auto.planner import ENOUGH_TASKS, TASK_OPERATIONS, Planner
+from kscript.ir.nodes import For
+from kscript.schedule.caches import total_type
+
+_LONG = 1 << 15
+_BLOCK_ELEMENTS = 1 << 13
+_BLOCK_ROWS = 128
+_STRIP_BYTES = 1 << 13
+_ROWS_AT_ONCE = 4
+
+
+def sums_floats(nest: Nest) -> bool:
+    updates = (access.touch.update for access in nest.accesses)
+    return any(update and update.reducer == "add" and update.cells[0].dtype.is_float for update in updates)
+
+
+def widen_totals(plan: Planner) -> None:
+    """Keep sums of 16-bit floats in float32."""
+    for site in sites(plan.sch.function):
+        for update in {access.touch.update: None for access in accesses(site) if access.touch.private_depth is None}:
+            if update and update.cells[0].dtype.bits == 16 and total_type(update) is not update.cells[0].dtype:
+                plan.attempt("cache_write", site.block.name, update.cells[0].buffer.name, "local")
+
+
+def _finish_totals(plan: Planner, blocks: Sequence[str]) -> None:
+    """The blocks that combine partial results have little to do."""
+    for name in blocks:
+        plan.attempt("vectorize", plan.sch.get_loops(name)[-1])
+        plan.done.add(name)
+
+
+def _reducing_blocks(nest: Nest, loop: For) -> list[str]:
+    return [site.block.name for site in nest.sites if loop.var in reduction_loops(site)]
+
+
+def _scatter(plan: Planner, nest: Nest, threads: bool) -> None:
+    """A histogram: each task fills a table of its own, if the tables are small beside the input."""
+    tables = {access.touch.buffer for access in nest.accesses if access.touch.update}
+    cells = product([to_poly(length) for table in tables for length in table.shape])
+    if threads and plan.at_least(volume(nest.chain) - cells * (4 * ENOUGH_TASKS), _LONG):
+        with plan.all_or_nothing():
+            parts, _ = plan.sch.split(nest.loop.name, [ENOUGH_TASKS, None])
+            plan.sch.rfactor(parts, 0)
+            plan.sch.parallel(parts)
+            _finish_totals(plan, _reducing_blocks(nest, nest.loop))
+
+
+def reduce_along(plan: Planner, nest: Nest, threads: bool) -> str | None:
+    """Schedule a nest whose outermost loop reduces. Returns a loop whose inside is still to be scheduled."""
+    sch = plan.sch
+    updates = [access for access in nest.accesses if access.touch.update and access.touch.private_depth is None]
+    if any(mentions(update, loop.var) for update in updates for loop in nest.chain if nest.reduces(loop)):
+        _scatter(plan, nest, threads)
+        return None
+    loops = list(takewhile(nest.reduces, nest.chain))
+    is_innermost = len(loops) == len(nest.chain) and not nest.children
+    order = by_stride(nest, loops) if all(len(u.touch.update.cells) == 1 for u in updates if u.touch.update) else loops
+    if order != loops:
+        sch.reorder(*names(order))
+    flat = flat_suffix(nest, order) if is_innermost else order[-1:]
+    order_names = [*names(order[: -len(flat)]), sch.fuse(*names(flat)) if len(flat) > 1 else flat[0].name]
+    per_step = nest.work(loops)
+    wanted = (threads and is_worth_threads(nest)) or sums_floats(nest)
+    if (
+        wanted
+        and is_box(loops)
+        and plan.at_least(volume(loops), max(8 * _LONG // max(per_step, 8), 2) if threads else _LONG, threads)
+    ):
+        with plan.all_or_nothing():
+            # The outermost loop that is long enough to be cut into blocks.
+            at = next(
+                (
+                    n
+                    for n, name in enumerate(order_names[:-1])
+                    if plan.at_least(extent_of(plan.loop(name)), _BLOCK_ROWS)
+                ),
+                -1,
+            )
+            size = (
+                _BLOCK_ROWS // ENOUGH_TASKS
+                if at >= 0
+                else min(_BLOCK_ELEMENTS, max(4 * TASK_OPERATIONS // per_step, 1))
+            )
+            size = plan.knob(f"{nest.sites[0].block.name}.block", 1 << size.bit_length() - 1, (16, 256, 2048, 32768))
+            blocks, inner = sch.split(order_names[at], size)
+            if len(order_names) > 1:
+                sch.reorder(blocks, *order_names[: at % len(order_names)])
+            sch.rfactor(blocks, 0)
+            if threads:
+                sch.parallel(blocks)
+            order_names[at] = inner
+            _finish_totals(plan, _reducing_blocks(nest, order[at]))
+    if not is_innermost:
+        return order_names[-1]
+    if not plan.unroll_if_short(order_names[-1], 3) and not _is_mostly_scattered(nest, order[-1]):
+        plan.attempt("vectorize", order_names[-1])
+    return None
+
+
+def _is_mostly_scattered(nest: Nest, loop: For) -> bool:
+    moving = [access for access in nest.arrays if mentions(access, loop.var)]
+    return (
+        bool(moving) and all(lane_cost(a, loop.var) == SCATTERED for a in moving) and nest.work(nest.chain) < SCATTERED
+    )
+
+
+def reduce_columns(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, threads: bool) -> None:
+    """A reduction across the rows of an array: a few rows at a time are added to a strip of results."""
+    sch, name = plan.sch, nest.sites[0].block.name
+    others = names(loop for loop in by_stride(nest, loops) if loop is not vector)
+    *outer, rows = by_stride(nest, nest.chain[len(loops) :])
+    strip, lanes = sch.split(
+        vector.name, plan.knob(f"{name}.strip", _STRIP_BYTES // nest.element_bytes, (256, 1024, 4096))
+    )
+    at_once = plan.knob(f"{name}.rows", _ROWS_AT_ONCE, (1, 2, 8))
+    is_tall = plan.at_least(extent_of(rows), 2 * _BLOCK_ROWS)
+    *blocks, group, row = sch.split(rows.name, [None, _BLOCK_ROWS // at_once, at_once] if is_tall else [None, at_once])
+    sch.reorder(*blocks, *others, strip, *names(outer), group, lanes, row)
+    if blocks:
+        sch.rfactor(blocks[0], 0)
+        for total in _reducing_blocks(nest, rows):
+            *around, part = sch.get_loops(total)
+            sch.reorder(part, around[-1])
+        _finish_totals(plan, _reducing_blocks(nest, rows))
+    sch.unroll(row)
+    sch.vectorize(lanes)
+    if threads and is_worth_threads(nest):
+        plan.spread([*blocks, *others, strip])
