@@ -55,7 +55,7 @@ class Status(IntEnum):
     FIRST_FAULT = 3
 
 
-Failure: TypeAlias = Literal["assert", "size", "value", "index"]
+Failure: TypeAlias = Literal["assert", "size", "value", "index", "key", "runtime", "memory"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,6 +28,7 @@ class Region:
     block: str
     lines: list[str] = field(default_factory=list)
     is_open: bool = True
+    has_exit: bool = False  # so far, which means that what follows may not be reached
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,9 +83,13 @@ class ModuleBuilder:
     def metadata(self, contents: str) -> str:
         return self._metadata.setdefault(contents, f"!{len(self._metadata)}")
 
+    def definitions(self) -> str:
+        """The functions and globals, which can be added to the text of another module."""
+        return "\n".join([*(function.text() for function in self._functions), *self._globals.values(), ""])
+
     def text(self) -> str:
         metadata = (f"{name} = !{{{contents}}}" for contents, name in self._metadata.items())
-        return "\n".join([*(function.text() for function in self._functions), *self._globals.values(), *metadata, ""])
+        return self.definitions() + "\n".join([*metadata, ""])
 
 
 class FunctionBuilder:
@@ -144,13 +149,22 @@ class FunctionBuilder:
         self._numbered[instruction] = name, home
         return name
 
-    def once(self, instruction: str, state: object) -> str:
+    def once(self, instruction: str, state: object, before_loop: bool = False) -> str:
         """Like `value`, but reuses an earlier result of the same instruction if `state` was the same then."""
         key = f"{instruction};{state}"
         known = self._numbered.get(key)
         if known is None or not known[1].is_open:
-            known = self._numbered[key] = self.value(instruction), self.region
+            home = self._regions[-2] if before_loop else self.region
+            known = self._numbered[key] = self._define(instruction + self.location, home), home
         return known[0]
+
+    def foresee(self, instruction: str, state: object, result: str) -> None:
+        """Tell `once` what an instruction would give here."""
+        self._numbered[f"{instruction};{state}"] = result, self.region
+
+    def is_invariant(self, operand: str) -> bool:
+        """Whether this point is reached in every iteration of the innermost loop, with the same `operand`."""
+        return self.region.kind == "loop" and not self.region.has_exit and self.depth_of(operand) < self.region.depth
 
     def depth_of(self, value: str) -> int:
         """How many regions surround the definition of a value."""
@@ -206,23 +220,25 @@ class FunctionBuilder:
         self.region.lines.append(f"{name}:")
         self.region.block = name
 
+    def _exit(self, instruction: str, onward: str) -> None:
+        for region in self._regions:
+            region.has_exit = True
+        self.do(instruction)
+        self.label(onward)
+
     def jump(self, label: str) -> None:
-        self.do(f"br label %{label}")
-        self.label(self.fresh())
+        self._exit(f"br label %{label}", self.fresh())
 
     def jump_if(self, condition: str, label: str, likely: bool | None = None) -> None:
         onward = self.fresh()
-        self.do(f"br i1 {condition}, label %{label}, label %{onward}{_WEIGHTS[likely]}")
-        self.label(onward)
+        self._exit(f"br i1 {condition}, label %{label}, label %{onward}{_WEIGHTS[likely]}", onward)
 
     def jump_unless(self, condition: str, label: str) -> None:
         onward = self.fresh()
-        self.do(f"br i1 {condition}, label %{onward}, label %{label}")
-        self.label(onward)
+        self._exit(f"br i1 {condition}, label %{onward}, label %{label}", onward)
 
     def ret(self, value: str = "") -> None:
-        self.do(f"ret {self._returns} {value}")
-        self.label(self.fresh())
+        self._exit(f"ret {self._returns} {value}", self.fresh())
 
     def _open(self, kind: Literal["branch", "cold", "loop"], label: str) -> None:
         self.region = Region(kind, len(self._regions), label, [f"{label}:"])
@@ -280,16 +296,17 @@ class FunctionBuilder:
         """Repeat the body of the `with` for each i64 `counter` in `range(start, stop)`."""
         top, following = self.fresh(), self.fresh("%v")
         loop = Loop(self.fresh(), self.fresh(), self.fresh("%v"))
-        runs, before = self.pure(f"icmp slt i64 {start}, {stop}", str(start), str(stop)), self.region.block
-        self._open("loop", top)
-        self._depth_of[loop.counter] = self.region.depth
-        self.do(f"{loop.counter} = phi i64 [{start}, %{before}], [{following}, %{loop.next}]")
-        yield loop
-        body = self._close(loop.next)
-        body.lines += [
-            f"{loop.next}:",
-            f"{following} = add nsw i64 {loop.counter}, 1",
-            f"{following}.end = icmp eq i64 {following}, {stop}",
-            f"br i1 {following}.end, label %{loop.done}, label %{top}",
-        ]
-        self._attach(f"br i1 {runs}, label %{top}, label %{loop.done}", [body], loop.done)
+        with self.when(self.pure(f"icmp slt i64 {start}, {stop}", str(start), str(stop))):
+            before = self.region.block
+            self._open("loop", top)
+            self._depth_of[loop.counter] = self.region.depth
+            self.do(f"{loop.counter} = phi i64 [{start}, %{before}], [{following}, %{loop.next}]")
+            yield loop
+            body = self._close(loop.next)
+            body.lines += [
+                f"{loop.next}:",
+                f"{following} = add nsw i64 {loop.counter}, 1",
+                f"{following}.end = icmp eq i64 {following}, {stop}",
+                f"br i1 {following}.end, label %{loop.done}, label %{top}",
+            ]
+            self._attach(f"br label %{top}", [body], loop.done)

@@ -1,19 +1,14 @@
 """A lowered program as a CPU kernel with the calling convention in `abi`: its prologue, heap, tasks and failures."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from kscript.ir.dtypes import FLOAT64, INT64
 from kscript.ir.limits import deep_recursion
-from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Expr, For, Jump, Var
+from kscript.ir.nodes import Allocate, Binary, Buffer, Expr, For, Jump, Var
 from kscript.ir.program import ArrayArgument, ArrayResult, Program, on_stack
-from kscript.ir.traverse import (
-    bound_inside,
-    free_names,
-    reads_memory,
-    variables,
-)
+from kscript.ir.traverse import free_names, has_fixed_shape, written_buffers
 from kscript.target import Target
 from kscript_llvm import survey
 from kscript_llvm.abi import ARGUMENT, CONTEXT, FAULT_VALUES, ArgumentField, ContextField, Fault, Module, Status
@@ -31,7 +26,7 @@ def emit(program: Program, target: Target, symbol: str = "kernel") -> Module:
     with deep_recursion():
         unit = _Unit(program, target, symbol, survey.has_hot_scalar_loop(program.body), survey.streams(program.body))
         function = unit.module.function(symbol, "i32", ["ptr", "ptr"], attributes=unit.attributes)
-        _CpuEmitter(unit, function, in_task=False).kernel()
+        _CpuEmitter(unit, function).kernel()
     return Module(unit.module.text(), tuple(unit.faults), unit.for_optimizer)
 
 
@@ -60,14 +55,13 @@ class _Unit:
 class _CpuEmitter(StatementEmitter):
     """Writes the kernel or one of its tasks. The last parameter of both is the context."""
 
-    def __init__(self, unit: _Unit, function: FunctionBuilder, in_task: bool) -> None:
+    def __init__(self, unit: _Unit, function: FunctionBuilder) -> None:
         super().__init__(function, unit.target, unit.program.fastmath, unit.for_optimizer)
         self._unit = unit
-        self._in_task = in_task
         self._context = function.params[-1]
         self._stack: dict[Allocate, Storage] = {}
         self._heap_slots: list[str] = []  # each holds a live allocation or null
-        self._live: list[tuple[Allocate, str, Loop | LaneLoop | None]] = []  # with its slot and the loop around it
+        self._live: list[tuple[str, Loop | LaneLoop | None]] = []  # each allocation's slot, and the loop around it
         self._report: list[str] = []  # slots for the status and the values of a failure
 
     def kernel(self) -> None:
@@ -162,9 +156,7 @@ class _CpuEmitter(StatementEmitter):
 
     def allocate(self, allocation: Allocate) -> None:
         if on_stack(allocation):
-            self.storages[allocation.buffer] = self._on_stack(allocation)
-            self.body(allocation.body)
-        elif any(live is allocation for live, _, _ in self._live):
+            self.storages[allocation.buffer] = replace(self._on_stack(allocation), lanes_in_use=self.mask)
             self.body(allocation.body)
         else:
             with self._on_heap(allocation):
@@ -173,7 +165,7 @@ class _CpuEmitter(StatementEmitter):
     def _on_stack(self, allocation: Allocate) -> Storage:
         buffer = allocation.buffer
         if allocation not in self._stack:
-            size, lanes = self.index(buffer.shape[0]).constant, survey.widest_vector(allocation.body)
+            size, lanes = self.index(buffer.shape[0]).constant, max(self.lanes, survey.widest_vector(allocation.body))
             self._stack[allocation] = self.memory.on_stack(buffer.dtype, size, self._unit.group(buffer), lanes)
         storage = self._stack[allocation]
         if storage.stack_size == 1:  # To LLVM a branch on an unwritten scalar would mean that anything may happen.
@@ -195,7 +187,7 @@ class _CpuEmitter(StatementEmitter):
         function.store("ptr", data, slot)
         self.storages[buffer] = Storage(data, buffer.dtype, self._unit.group(buffer))
         self._heap_slots.append(slot)
-        self._live.append((allocation, slot, self.loop))
+        self._live.append((slot, self.loop))
         yield
         self._live.pop()
         self._release(slot)
@@ -205,37 +197,21 @@ class _CpuEmitter(StatementEmitter):
         self.function.store("ptr", "null", slot)
 
     def jump(self, jump: Jump) -> None:
-        for _, slot, loop in self._live:
+        for slot, loop in self._live:
             if loop is self.loop:
                 self._release(slot)
         super().jump(jump)
 
     def count(self, loop: For, start: Index, stop: Index) -> None:
-        """Temporaries that have the same size in every iteration are allocated once."""
-        invariant = list(self._invariant_allocations(loop.body, {loop.var, *bound_inside(loop.body)}))
-        with ExitStack() as scope:
-            if invariant:
-                scope.enter_context(self.function.when(self.indices.compare("lt", start, stop).ref))
-            for allocation in invariant:
-                scope.enter_context(self._on_heap(allocation))
+        written = {self.storages[buffer].group for buffer in written_buffers(loop.body) if buffer in self.storages}
+        with self.memory.unchanging({storage.group for storage in self.storages.values()} - written):
             super().count(loop, start, stop)
-
-    def _invariant_allocations(self, body: Body, changing: set[Var]) -> Iterator[Allocate]:
-        for stmt in body:
-            if isinstance(stmt, Allocate):
-                shape = stmt.buffer.shape
-                if not on_stack(stmt) and not reads_memory(*shape) and changing.isdisjoint(variables(*shape)):
-                    yield stmt
-                yield from self._invariant_allocations(stmt.body, changing)
 
     # Threads
 
     def spread(self, loop: For) -> None:
         function = self.function
         start, stop = self.index(loop.start), self.index(loop.stop)
-        if self._in_task:
-            self.count(loop, start, stop)
-            return
         work = self.value(loop.work) if loop.work else constant(float("inf"), FLOAT64)
         with function.when(self.indices.compare("lt", start, stop).ref):
             closure, task = self._outline(loop, start.bound)
@@ -247,13 +223,22 @@ class _CpuEmitter(StatementEmitter):
                 self._leave(function.value(f"zext i32 {status} to i64"))
         self.memory.forget()
 
+    def _run_share(self, loop: For, start: Index, stop: Index) -> None:
+        """The temporaries that have the same size in every iteration are allocated once."""
+        match loop.body:
+            case (Allocate(buffer, body) as allocation,) if not on_stack(allocation) and has_fixed_shape(buffer):
+                with self._on_heap(allocation):
+                    self._run_share(replace(loop, body=body), start, stop)
+            case _:
+                self.count(loop, start, stop)
+
     def _outline(self, loop: For, start_bound: int) -> tuple[str, str]:
         """Write the task that runs a range of `loop`, and fill the closure that it reads."""
         unit = self._unit
         unit.tasks += 1
         name, params = f"{unit.symbol}.task{unit.tasks}", ["ptr", "i64", "i64", "ptr"]
         inner = unit.module.function(name, "i32", params, internal=True, attributes=unit.attributes)
-        task = _CpuEmitter(unit, inner, in_task=True)
+        task = _CpuEmitter(unit, inner)
         captured = [name for name in free_names(loop.body) if name is not loop.var]
         closure = self.function.alloca(f"[{len(captured)} x i64]")
 
@@ -272,7 +257,7 @@ class _CpuEmitter(StatementEmitter):
                 if value.known is None:
                     value = Value(value.dtype, carry(value.type, value.ref, position))
                 task.variables[name_used] = as_index(value, operand.bound) if isinstance(operand, Index) else value
-        task.count(loop, *(counter_index(ref, start_bound) for ref in inner.params[1:3]))
+        task._run_share(loop, *(counter_index(ref, start_bound) for ref in inner.params[1:3]))
         task._finish()
         return closure, inner.symbol
 

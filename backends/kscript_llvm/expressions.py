@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from kscript.ir.build import is_const
+from kscript.ir.containers import ACCESSES
 from kscript.ir.dtypes import BOOL, INT64
 from kscript.ir.intrinsics import MATH
 from kscript.ir.nodes import Binary, Buffer, Call, Cast, Checked, Compare, Const, Expr, Load, Select, Unary, Var
 from kscript.ir.traverse import operands, variables
 from kscript.target import Target
-from kscript_llvm import expansions
+from kscript_llvm import containers, expansions
 from kscript_llvm.abi import Fault
 from kscript_llvm.builder import FunctionBuilder
 from kscript_llvm.indices import Index, Indices, Operand, as_index, literal_index
@@ -117,6 +118,8 @@ class ExpressionEmitter(ABC):
             return self._checked(expr)
         if isinstance(expr, Call) and expr.name == "address":
             return self._address(expr.args[0])
+        if isinstance(expr, Call) and expr.name in ACCESSES:
+            return containers.access(self, expr)
         assert not isinstance(expr, Var)
         args = [self.evaluate(operand) for operand in operands(expr)]
         if expr not in self._expansions:
@@ -179,9 +182,9 @@ class ExpressionEmitter(ABC):
         if condition.lanes == 1 and self._is_lazy(expr.then, expr.otherwise, also_costly=True):
             return self._branch(expr, condition)
         then = self._side(expr.then, lambda: self.narrowed(condition))
-        if isinstance(then, Value) and then.ref in self.memory.zero_outside and _is_zero(expr.otherwise):
-            if self.memory.zero_outside[then.ref] == self.narrowed(condition).lanes.ref:
-                return then
+        loaded_under = self.memory.zero_outside.get(then.ref) if isinstance(then, Value) else None
+        if loaded_under and _is_zero(expr.otherwise) and loaded_under == self.narrowed(condition).lanes.ref:
+            return then
         otherwise = self._side(expr.otherwise, lambda: self.narrowed(self.ops.negate(condition)))
         if expr.dtype is INT64:
             return self.indices.select(condition, as_index(then), as_index(otherwise))
@@ -203,6 +206,8 @@ class ExpressionEmitter(ABC):
             expr = pending.pop()
             if expr not in seen and expr not in self.known:
                 if isinstance(expr, (Load, Checked)) or (also_costly and isinstance(expr, Call) and expr.name in MATH):
+                    return True
+                if isinstance(expr, Call) and expr.name in ACCESSES:
                     return True
                 seen.add(expr)
                 pending += operands(expr)

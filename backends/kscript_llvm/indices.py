@@ -5,7 +5,7 @@ The algebra wraps as int64 does, so it is as right for data as for indices.
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from kscript.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType
@@ -220,10 +220,16 @@ class Indices:
             gap = self.add(right, self.scale(left, -1))
             if gap.is_literal:
                 holds = [getattr(operator, op)(0, lane) for lane in gap.literals(1)]
-                return constant(holds[0], BOOL) if len(set(holds)) == 1 else constant_vector(holds, BOOL)
+                if len(set(holds)) == 1:
+                    return constant(holds[0], BOOL)
+                count = constant(sum(holds), INT64) if holds == sorted(holds, reverse=True) else None
+                return replace(constant_vector(holds, BOOL), count=count)
             if gap.offsets and (reach := max(map(abs, gap.offsets)) + 1) <= INT32.highest:
-                narrow = self._ops.cast(self._clamp(gap.base, reach), INT32)
-                return self._ops.compare(op, constant_vector([-offset for offset in gap.offsets], INT32), narrow)
+                limit, lanes = self._clamp(gap.base, reach), [-offset for offset in gap.offsets]
+                result = self._ops.compare(op, constant_vector(lanes, INT32), self._ops.cast(limit, INT32))
+                if op == "lt" and lanes == list(range(reach)):
+                    return replace(result, count=self._ops.binary("max", limit, constant(0, INT64)))
+                return result
         return self._ops.compare(op, self.value(left), self.value(right))
 
     def _tamed(self, index: Index, other: Index) -> Index:

@@ -1,16 +1,19 @@
 """Loads and stores, each in the cheapest form that the pattern of its lanes allows."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from kscript.ir.dtypes import BOOL, UINT8, DType
+from kscript.ir.dtypes import BOOL, INT64, UINT8, DType
 from kscript_llvm.abi import ALIGNMENT
 from kscript_llvm.builder import NON_TEMPORAL
 from kscript_llvm.indices import Index, Indices
 from kscript_llvm.operators import Operators
+from kscript_llvm.partial import read_first, write_first
 from kscript_llvm.values import ELEMENT, TRUE, Value, constant, constant_vector, vector_type
 
+_LEAST_VECTOR_BYTES = 16
 _MAX_CHUNKS = 8  # contiguous accesses that may stand in for one gather or scatter
 
 
@@ -34,12 +37,14 @@ class Storage:
     """Where a buffer is. Storages overlap only if they have the same `group`.
 
     `stack_size` is set for a buffer on this function's stack, which has a spare vector before and after it.
+    If it was allocated under a mask, the lanes outside `lanes_in_use` have cells that nothing reads.
     """
 
     pointer: str
     dtype: DType
     group: int
     stack_size: int | None = None
+    lanes_in_use: Mask | None = None
 
     @property
     def cell(self) -> DType:
@@ -73,12 +78,22 @@ class Memory:
         self._writes: Counter[int] = Counter()
         self._epoch = 0
         self._sink = ""
+        self._unchanging: frozenset[int] = frozenset()  # the groups that the innermost loop does not write
+        self._spare_registers = 0
         self.vectors_are_aligned = False  # to their whole width, as lowering promises on a GPU
         self.zero_outside: dict[str, str] = {}  # for a loaded vector, the mask outside which it is zero
 
     def forget(self) -> None:
         """Load everything afresh from here on: other code may have written it."""
         self._epoch += 1
+
+    @contextmanager
+    def unchanging(self, groups: Iterable[int]) -> Iterator[None]:
+        """Inside a loop that does not write `groups`, so that it can load from them in advance."""
+        outer = self._unchanging, self._spare_registers
+        self._unchanging, self._spare_registers = frozenset(groups), self._target.vector_registers
+        yield
+        self._unchanging, self._spare_registers = outer
 
     def on_stack(self, dtype: DType, size: int, group: int, lanes: int) -> Storage:
         """Reserve `size` elements, for vectors of up to `lanes`."""
@@ -154,9 +169,13 @@ class Memory:
         return Value(storage.cell, self._function.once(call, self._state(storage)), index.lanes)
 
     def _read(self, storage: Storage, address: str, lanes: int) -> Value:
-        type = vector_type(ELEMENT[storage.cell], lanes)
-        instruction = f"load {type}, ptr {address}, {self._aligned(storage, lanes)}"
-        return Value(storage.cell, self._function.once(instruction, self._state(storage)), lanes)
+        early = storage.group in self._unchanging and self._spare_registers > 0 and self._function.is_invariant(address)
+        self._spare_registers -= early
+        ref = self._function.once(self._plain_load(storage, address, lanes), self._state(storage), early)
+        return Value(storage.cell, ref, lanes)
+
+    def _plain_load(self, storage: Storage, address: str, lanes: int) -> str:
+        return f"load {vector_type(ELEMENT[storage.cell], lanes)}, ptr {address}, {self._aligned(storage, lanes)}"
 
     def _read_masked(self, storage: Storage, address: str, lanes: int, wanted: Value) -> Value:
         if wanted.known:
@@ -167,12 +186,16 @@ class Memory:
         if self._masks(storage):
             ref = self._function.once(call, self._state(storage))
         else:
-            ref = self._function.choose(
-                self._ops.any(self._ops.negate(wanted)).ref,
-                lambda: self._function.value(call),
-                lambda: self._read(storage, address, lanes).ref,
-                zero.type,
-            )
+
+            def read(offset: Value, width: int) -> Value:
+                return self._read(storage, self._function.element(ELEMENT[storage.cell], address, offset.ref), width)
+
+            def some() -> str:
+                if wanted.count is None:
+                    return self._function.value(call)
+                return read_first(self._ops, read, storage.cell, lanes, wanted.count).ref
+
+            ref = self._if_partial(wanted, some, lambda: self._read(storage, address, lanes).ref, zero.type)
         self.zero_outside[ref] = wanted.ref
         return Value(storage.cell, ref, lanes)
 
@@ -180,6 +203,8 @@ class Memory:
 
     def store(self, storage: Storage, index: Index, value: Value, mask: Mask, streaming: bool = False) -> None:
         cells = self._ops.broadcast(self._ops.cast(value, storage.cell), index.lanes)
+        if mask is storage.lanes_in_use and index.is_literal:
+            mask = FULL
         if cells.lanes > index.lanes:
             self._scatter(storage, index, cells, mask)
         elif storage.stack_size is not None and index.is_literal and len(set(index.literals(1))) == index.lanes:
@@ -192,11 +217,24 @@ class Memory:
         elif storage.stack_size is not None:
             self._blend(storage, self.address(storage, index, mask, storage.pointer), cells, mask.lanes)
         elif streaming and mask.is_full:
-            align = min(cells.lanes * storage.cell.bytes, self._target.vector_bytes)
-            self._function.do(f"store {cells.typed}, ptr {self.address(storage, index)}, align {align}{NON_TEMPORAL}")
+            self._stream(storage, self.address(storage, index), cells)
         else:
             self._write_masked(storage, self.address(storage, index), cells, mask.lanes)
         self._writes[storage.group] += 1
+        is_whole = mask.is_full and cells.lanes == index.lanes and (index.lanes == 1 or _is_contiguous(index))
+        if is_whole and storage.stack_size is None:
+            reload = self._plain_load(storage, self.address(storage, index), cells.lanes)
+            self._function.foresee(reload, self._state(storage), cells.ref)
+
+    def _stream(self, storage: Storage, address: str, cells: Value) -> None:
+        """Such stores need an aligned address. Those of the least width fill a cache line as well as any."""
+        align = min(cells.lanes * storage.cell.bytes, _LEAST_VECTOR_BYTES)
+        place = Value(INT64, self._function.pure(f"ptrtoint ptr {address} to i64", address))
+        self._function.choose(
+            self._ops.test("icmp eq", self._ops.op("and", place, align - 1), 0).ref,
+            lambda: self._function.do(f"store {cells.typed}, ptr {address}, align {align}{NON_TEMPORAL}"),
+            lambda: self._write(storage, address, cells),
+        )
 
     def _store_registers(self, storage: Storage, positions: Sequence[int], cells: Value, mask: Mask) -> None:
         width = len(positions)
@@ -253,13 +291,31 @@ class Memory:
             return
         place = self._place("ptr", address, storage, self._ops.broadcast(wanted, cells.lanes))
         call = self._ops.intrinsic(f"masked.store.{cells.suffix}.p0", "void", (cells.type, cells.ref), *place)
+        is_one_register = cells.lanes * storage.cell.bytes <= self._target.vector_bytes
+        is_slow = not self._masks(storage) or (is_one_register and self._target.cpu.startswith("znver"))
+
+        def write(offset: Value, piece: Value) -> None:
+            self._write(storage, self._function.element(ELEMENT[storage.cell], address, offset.ref), piece)
+
+        def some() -> None:
+            if wanted.count is not None and (is_slow or wanted.count.known is not None):
+                write_first(self._ops, write, cells, wanted.count)
+            else:
+                self._function.do(call)
+
         if self._target.has_cheap_masks:
             self._function.do(call)
         else:
-            partial = self._ops.any(self._ops.negate(wanted)).ref
-            self._function.choose(
-                partial, lambda: self._function.do(call), lambda: self._write(storage, address, cells)
-            )
+            self._if_partial(wanted, some, lambda: self._write(storage, address, cells))
+
+    def _if_partial(
+        self, wanted: Value, some: Callable[[], str | None], every: Callable[[], str | None], type: str = ""
+    ) -> str:
+        if wanted.count is None:
+            return self._function.choose(self._ops.any(self._ops.negate(wanted)).ref, some, every, type)
+        if wanted.count.known is not None:
+            return some() or ""
+        return self._function.choose(self._ops.test("icmp slt", wanted.count, wanted.lanes).ref, some, every, type)
 
     # Shared by loads and stores
 
@@ -308,7 +364,7 @@ class Memory:
 
     def _masks(self, storage: Storage) -> bool:
         """Whether the machine has masked loads of these cells."""
-        return self._target.has_cheap_masks or (self._target.vector_bytes == 32 and storage.cell.bits >= 32)
+        return self._target.masks(storage.cell.bytes)
 
     def _gathers(self, storage: Storage) -> bool:
         """Whether the machine gathers these cells faster than it loads them one by one."""

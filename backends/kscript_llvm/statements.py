@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from kscript.ir.build import conjuncts
 from kscript.ir.dtypes import BOOL, INT64
+from kscript.ir.intrinsics import MATH
 from kscript.ir.nodes import (
     Allocate,
     Assert,
     Body,
+    Call,
     Expr,
     For,
     If,
@@ -23,7 +25,7 @@ from kscript.ir.nodes import (
     Store,
     While,
 )
-from kscript.ir.traverse import bodies, statements
+from kscript.ir.traverse import all_expressions, bodies, statements
 from kscript_llvm import reductions
 from kscript_llvm.abi import Fault
 from kscript_llvm.builder import Loop
@@ -49,8 +51,8 @@ def _jumps(body: Body) -> bool:
     )
 
 
-def _has_long_loop(body: Body) -> bool:
-    return any(
+def _is_costly(body: Body) -> bool:
+    return any(isinstance(expr, Call) and expr.name in MATH for expr in all_expressions(body)) or any(
         isinstance(stmt, While) or (isinstance(stmt, For) and stmt.kind is not LoopKind.UNROLLED)
         for stmt in statements(body)
     )
@@ -150,7 +152,7 @@ class StatementEmitter(ExpressionEmitter):
             self._masked(self.narrowed(condition), terms[1:], body)
 
     def _masked(self, mask: Mask, terms: Sequence[Expr], body: Body) -> None:
-        if terms or not _has_long_loop(body):
+        if terms or not _is_costly(body):
             with self.under(mask):
                 self._guarded(terms, body)
         else:

@@ -17,12 +17,16 @@ def vector_type(element: str, lanes: int) -> str:
 
 @dataclass(slots=True)
 class Value:
-    """`known` is set where every lane is that constant."""
+    """`known` is set where every lane is that constant.
+
+    A condition that holds in the first lanes and in no others has their number as its int64 `count`.
+    """
 
     dtype: DType
     ref: str
     lanes: int = 1
     known: int | float | None = None
+    count: "Value | None" = None
 
     @property
     def type(self) -> str:

@@ -31,7 +31,8 @@ class Program:
     What lowering promises about the loops in `body`:
 
     - An unrolled or vectorized loop runs from 0 to a constant. A vectorized one is a single vector operation with a
-      power-of-two number of lanes, and holds no parallel or vectorized loop and no `Allocate`.
+      power-of-two number of lanes, and holds no parallel or vectorized loop. What it allocates is on the stack, with
+      cells for each lane. Parallel loops do not nest.
     - Lanes never touch one cell with a write among them, except through a `Reduce` or by storing one value.
     - A buffer with scope "local" has a constant size, belongs to one thread, and has room for every lane of a
       contiguous access whose first lane is active. Any other `Allocate` is on the heap.

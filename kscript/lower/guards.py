@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import groupby
 
-from kscript.arith.convert import to_condition, to_expr, to_poly
+from kscript.arith.convert import to_condition, to_expr
 from kscript.arith.poly import Poly
 from kscript.ir.build import all_of, conjuncts
 from kscript.ir.nodes import Allocate, Binary, Body, Expr, For, If, Stmt, Var
@@ -37,7 +37,7 @@ def guard_of(body: Body, scope: Scope) -> tuple[list[Poly], Body]:
 
 
 def hoist_guards(body: Body, scope: Scope) -> Body:
-    """Afterwards a loop's guard is one `If` around its whole body, and neighbours share the guard that they agree on."""
+    """Afterwards a loop's guard is one `If` around its whole body, and neighbours with the same guard share it."""
     return under(*_hoisted(body, scope))
 
 
@@ -98,7 +98,3 @@ def trim(loop: For, scope: Scope) -> For:
         return loop
     start, stop = limits.narrow(loop.start, loop.stop, scope)
     return replace(loop, start=start, stop=stop, body=under(limits.others, body))
-
-
-def is_nonempty(loop: For) -> Poly:
-    return to_poly(loop.stop) - to_poly(loop.start) - 1

@@ -4,10 +4,11 @@ from dataclasses import replace
 
 from kscript.arith.convert import is_pure, to_poly
 from kscript.ir.build import ZERO
-from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Const, For, LoopKind, Stmt
+from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Const, For, LoopKind, Stmt, While
 from kscript.ir.traverse import find, has_fixed_shape, map_bodies, replace_buffers
+from kscript.lower.costs import is_tile
 from kscript.lower.flatten import size_of
-from kscript.lower.queries import constant_bytes
+from kscript.lower.queries import LANE, allocated, constant_bytes, uses
 from kscript.lower.scopes import Scope
 from kscript.target import Target
 
@@ -27,6 +28,21 @@ def pad_temporaries(body: Body, target: Target) -> Body:
 def is_tile_sized(buffer: Buffer, target: Target) -> bool:
     size = constant_bytes(buffer)
     return size is not None and size <= 2 * target.vector_registers * target.vector_bytes
+
+
+def register_tiles(body: Body, target: Target) -> set[Buffer]:
+    """The temporaries that can live in registers, because every index of theirs is a literal in the machine code."""
+    tiles = {buffer for buffer in allocated(body) if is_tile_sized(buffer, target)}
+    for use in uses(body) if tiles else ():
+        if use.cell.buffer in tiles:
+            literals = {LANE, *(loop.var for loop in use.loops if is_tile(loop, target))}
+            if not use.variables <= literals or not is_pure(*use.cell.indices):
+                tiles.remove(use.cell.buffer)
+    return tiles
+
+
+def picks_register(loop: For, tiles: set[Buffer]) -> bool:
+    return any(use.cell.buffer in tiles and loop.var in use.variables for use in uses(loop.body))
 
 
 def _padded(buffer: Buffer, target: Target) -> Buffer:
@@ -71,18 +87,26 @@ def _on_heap(buffer: Buffer, scope: Scope) -> Buffer:
 
 
 def _allocated_early(body: Body) -> Body:
-    """Move the heap's allocations out of the loops in `body`, but not out of a thread's."""
+    """Move the heap's allocations out of the loops in `body`, or to the top of a parallel one."""
 
-    def outermost(stmt: Stmt) -> Stmt:
-        if not isinstance(stmt, For) or stmt.kind is LoopKind.PARALLEL:
-            return map_bodies(stmt, _allocated_early)
-        moved: dict[Buffer, None] = {}
-        stmt = map_bodies(stmt, lambda inner: _without_allocations(inner, moved))
-        for buffer in moved:
-            stmt = Allocate(buffer, (stmt,))
-        return stmt
+    def outermost(stmt: Stmt) -> Body:
+        if not isinstance(stmt, (For, While)):
+            return (map_bodies(stmt, _allocated_early),)
+        return _without_allocations((stmt,), {}) if _is_parallel(stmt) else _with_allocations_around((stmt,))
 
-    return tuple(map(outermost, body))
+    return tuple(new for stmt in body for new in outermost(stmt))
+
+
+def _is_parallel(stmt: Stmt) -> bool:
+    return isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL
+
+
+def _with_allocations_around(body: Body) -> Body:
+    moved: dict[Buffer, None] = {}
+    body = _without_allocations(body, moved)
+    for buffer in moved:
+        body = (Allocate(buffer, body),)
+    return body
 
 
 def _without_allocations(body: Body, moved: dict[Buffer, None]) -> Body:
@@ -91,8 +115,8 @@ def _without_allocations(body: Body, moved: dict[Buffer, None]) -> Body:
         if isinstance(stmt, Allocate) and stmt.buffer.scope != "local" and has_fixed_shape(stmt.buffer):
             moved[stmt.buffer] = None
             result += _without_allocations(stmt.body, moved)
-        elif isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:
-            result.append(map_bodies(stmt, _allocated_early))
+        elif _is_parallel(stmt):
+            result.append(map_bodies(stmt, _with_allocations_around))
         else:
             result.append(map_bodies(stmt, lambda inner: _without_allocations(inner, moved)))
     return tuple(result)

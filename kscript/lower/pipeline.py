@@ -1,17 +1,24 @@
 """The passes for a CPU, in their order."""
 
-from dataclasses import replace
-
 from kscript.ir.limits import deep_recursion
-from kscript.ir.nodes import Buffer, For, Function, LoopKind, Stmt
+from kscript.ir.nodes import Buffer, For, Function, LoopKind
 from kscript.ir.program import Program
-from kscript.ir.traverse import rewrite_statements
+from kscript.ir.traverse import find
+from kscript.lower.accumulators import keep_totals_in_registers
+from kscript.lower.choices import load_eagerly, merge_branches
+from kscript.lower.costs import with_work
 from kscript.lower.frame import Frame
 from kscript.lower.guards import hoist_guards
+from kscript.lower.inference import infer_kinds
+from kscript.lower.kinds import settle_kinds, shape_loops, why_scalar
 from kscript.lower.memory import pad_temporaries, place_temporaries
+from kscript.lower.overcompute import overcompute
+from kscript.lower.privates import bind_scalars, give_lanes
 from kscript.lower.simplify import simplify
 from kscript.lower.temporaries import allocate_temporaries
 from kscript.lower.unblock import unblock
+from kscript.lower.vectorize import vectorize
+from kscript.lower.versions import make_versions
 from kscript.target import Target
 
 
@@ -20,13 +27,22 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
     with deep_recursion():
         frame = Frame.of(function, may_alias)
         scope = frame.scope
-        body = pad_temporaries(unblock(allocate_temporaries(frame.function)), target)
-        body = hoist_guards(simplify(body, scope), scope)
-        body = rewrite_statements(body, _plain)
+        body = unblock(allocate_temporaries(frame.function))
+        body = pad_temporaries(body, target)
+        body = hoist_guards(merge_branches(simplify(body, scope)), scope)
+        body = infer_kinds(settle_kinds(body), scope, target)
+        body = shape_loops(body, scope, target)
+        body = with_work(body, scope, target)
+        body = keep_totals_in_registers(body, scope, target)
+        body = overcompute(body, scope, target)
+        body = make_versions(body, scope, target)
+        body = load_eagerly(body, scope)
+        body = vectorize(body, scope, target, may_alias)
+        body = give_lanes(bind_scalars(body))
         return frame.program(place_temporaries(body, scope))
 
 
-def _plain(stmt: Stmt) -> Stmt:
-    if isinstance(stmt, For) and stmt.kind is not LoopKind.PARALLEL:
-        return replace(stmt, kind=LoopKind.SERIAL)
-    return stmt
+def scalar_loops(function: Function) -> dict[str, str]:
+    """The names of the loops that are marked as vectorized but will not be vector code, each with the reason."""
+    marked = (loop for loop in find(For, function.body) if loop.kind is LoopKind.VECTORIZED)
+    return {loop.name: reason for loop in marked if (reason := why_scalar(loop))}

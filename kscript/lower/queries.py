@@ -28,8 +28,12 @@ from kscript.ir.nodes import (
     While,
 )
 from kscript.ir.traverse import bodies, expressions, statements, subexpressions
+from kscript.lower.scopes import Scope
 
-_PURE_CALLS = {*MATH, *PRIMITIVES, *INTERNAL}
+PURE_CALLS = {*MATH, *PRIMITIVES, *INTERNAL}
+
+# Until `vectorize` has cut a loop into vectors, this stands for the number of the lane that runs an iteration.
+LANE = Var("lane")
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,14 +80,10 @@ def extent_of(loop: For) -> int | None:
     return (to_poly(loop.stop) - to_poly(loop.start)).constant
 
 
-def is_counted(loop: For) -> bool:
-    """Whether both bounds are constants."""
-    return isinstance(loop.start, Const) and isinstance(loop.stop, Const)
-
-
 def is_spelled_out(loop: For) -> bool:
-    """Whether the loop leaves no loop in the machine code, so that its variable is a literal there."""
-    return loop.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED) and is_counted(loop)
+    """Whether the loop is unrolled or vectorized between constant bounds."""
+    is_counted = isinstance(loop.start, Const) and isinstance(loop.stop, Const)
+    return is_counted and loop.kind in (LoopKind.UNROLLED, LoopKind.VECTORIZED)
 
 
 def repeats(body: Body) -> bool:
@@ -101,7 +101,7 @@ def jumps(body: Body) -> bool:
 
 def can_raise(*roots: Expr) -> bool:
     return any(
-        isinstance(expr, Checked) or (isinstance(expr, Call) and expr.name not in _PURE_CALLS)
+        isinstance(expr, Checked) or (isinstance(expr, Call) and expr.name not in PURE_CALLS)
         for expr in subexpressions(*roots)
     )
 
@@ -111,6 +111,11 @@ def is_regular(body: Body) -> bool:
     return not any(
         isinstance(stmt, (While, Jump, Assert)) or can_raise(*expressions(stmt)) for stmt in statements(body)
     )
+
+
+def is_in_range(cell: Load, scope: Scope) -> bool:
+    pairs = zip(map(to_poly, cell.indices), map(to_poly, cell.buffer.shape), strict=True)
+    return all(scope.proves(index, size - index - 1) for index, size in pairs)
 
 
 def constant_bytes(buffer: Buffer) -> int | None:

@@ -1,7 +1,7 @@
 """What a pass knows at one place in a kernel, and walks that keep track of it."""
 
-from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, lru_cache, reduce
 
 from kscript.arith.convert import to_poly
 from kscript.arith.intervals import Context
@@ -10,7 +10,7 @@ from kscript.ir.build import conjuncts, negate
 from kscript.ir.dtypes import INT64
 from kscript.ir.limits import MAX_INDEX_SCALAR
 from kscript.ir.nodes import Assert, Binary, Body, Call, Compare, Const, Expr, For, If, LoopKind, Stmt, Unary, Var
-from kscript.ir.traverse import map_bodies, operands
+from kscript.ir.traverse import bodies, map_bodies, operands
 
 _INDEX_OPERATORS = ("add", "sub", "mul", "floordiv", "mod", "min", "max")
 _LARGEST_SCALE = 1 << 24  # a larger multiple of a variable may be meant to wrap
@@ -90,6 +90,9 @@ class Scope:
             )
         return self._inner[key]
 
+    def within(self, loops: Iterable[For]) -> "Scope":
+        return reduce(Scope.inside, loops, self)
+
     def given(self, facts: Iterable[Poly]) -> "Scope":
         listed = tuple(facts)
         if listed and listed not in self._inner:
@@ -133,6 +136,18 @@ def descend(stmt: Stmt, scope: Scope, change: Callable[[Body, Scope], Body]) -> 
         return stmt if (then, otherwise) == (stmt.then, stmt.otherwise) else If(stmt.condition, then, otherwise)
     inner = scope.inside(stmt) if isinstance(stmt, For) else scope
     return map_bodies(stmt, lambda body: change(body, inner))
+
+
+def walk(body: Body, scope: Scope) -> Iterator[tuple[Stmt, Scope]]:
+    """Every statement with the scope around it, in source order."""
+    for stmt in body:
+        yield stmt, scope
+        if isinstance(stmt, If):
+            yield from walk(stmt.then, scope.assuming(stmt.condition))
+            yield from walk(stmt.otherwise, scope.assuming(negate(stmt.condition))) if stmt.otherwise else ()
+        else:
+            for inner in bodies(stmt):
+                yield from walk(inner, scope.inside(stmt) if isinstance(stmt, For) else scope)
 
 
 def rewrite_loops(body: Body, scope: Scope, rule: Callable[[For, Scope], Stmt | Body]) -> Body:
