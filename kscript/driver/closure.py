@@ -69,7 +69,7 @@ class _Closer:
     def _value(self, value: Any) -> tuple[Any, object]:
         """An immutable stand-in for the value, and its description."""
         self._values += 1
-        kind = type(value)
+        kind: Any = type(value)
         if self._values > _MOST_VALUES:
             raise _Open
         if kind is float:

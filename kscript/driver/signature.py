@@ -33,7 +33,7 @@ def interface_of(function: Function) -> Interface:
     written = written_buffers(function.body)
 
     def describe(param: Param) -> Parameter:
-        value, default = param.value, param.default and param.default.value
+        value, default = param.value, None if param.default is None else param.default.value
         rank = len(value.shape) if isinstance(value, Buffer) else None
         return Parameter(param.name, value.dtype, rank, value in written, param.keyword_only, default)
 

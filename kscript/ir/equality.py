@@ -76,7 +76,7 @@ class _Encoder:
 
     def _layout(self, buffer: Buffer) -> Hashable:
         strides = buffer.strides and self._all(buffer.strides)
-        return self._all(buffer.shape), buffer.scope, strides, buffer.alignments
+        return self._all(buffer.shape), buffer.scope, strides, buffer.alignments, buffer.container
 
     def _reference(self, named: Var | Buffer) -> int:
         if named in self._numbers:
@@ -140,7 +140,8 @@ class _Encoder:
             case Store():
                 return own, self._reference(stmt.buffer), stmt.streaming, self._shown(stmt.span)
             case For():
-                marks = stmt.kind.value, stmt.thread_axis, tuple(map(self._reference, stmt.stores))
+                stores = tuple(map(self._reference, stmt.stores))
+                marks = stmt.kind.value, stmt.thread_axis, stores, stmt.stages, stmt.intrinsic
                 return own, marks, self._declare(stmt.var), self.body(stmt.body)
             case Reduce():
                 return own, stmt.reducer, stmt.atomic
@@ -168,12 +169,19 @@ class _Encoder:
                 param.default and self.expression(param.default),
                 param.weak,
                 param.keyword_only,
+                param.made,
             )
             for param in function.params
         )
         results = tuple((self._declare(result.buffer), result.scalar, result.weak) for result in function.results)
         temporaries = tuple(map(self._declare, function.temporaries))
-        flags = function.returns_tuple, function.fastmath, function.auto, self._shown(function.name)
+        flags = (
+            function.returns_tuple,
+            function.fastmath,
+            function.auto,
+            function.handed_back,
+            self._shown(function.name),
+        )
         return params, results, temporaries, flags, self.body(function.requires), self.body(function.body)
 
     def node(self, node: Node) -> Hashable:

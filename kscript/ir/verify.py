@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
+from kscript.ir.containers import ACCESSES
 from kscript.ir.dtypes import BOOL, INT64
 from kscript.ir.intrinsics import INTERNAL, MATH, PRIMITIVES
 from kscript.ir.limits import deep_recursion
@@ -76,7 +77,7 @@ def _is_well_typed(expr: Expr) -> bool:
         case Select(condition, then, otherwise):
             return condition.dtype is BOOL and then.dtype is otherwise.dtype
         case Call(name, args):
-            return name in _ARITIES and _ARITIES[name] in (None, len(args))
+            return name in ACCESSES or (name in _ARITIES and _ARITIES[name] in (None, len(args)))
         case Checked(value, size):
             return value.dtype is size.dtype is INT64
     return True

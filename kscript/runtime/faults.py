@@ -12,7 +12,7 @@ class _Text(str):
     __repr__ = str.__str__
 
 
-_EXCEPTIONS = {
+_EXCEPTIONS: dict[str, type[Exception]] = {
     "assert": AssertionError, "size": SizeError, "value": ValueError, "index": IndexError, "runtime": RuntimeError,
     "memory": MemoryError, "key": lambda text: KeyError(_Text(text)),
 }  # fmt: skip
@@ -26,5 +26,4 @@ def fault_to_json(failure: str, message: str, span: Span | None) -> dict[str, An
 def fault_error(name: str, fault: dict[str, Any], values: Sequence[int], arguments: str) -> Exception:
     """`arguments` describes the call to the kernel `name`."""
     lines = [fault["message"].format(*values), *fault["source"], f"The call was {name}({arguments})."]
-    error: Exception = _EXCEPTIONS[fault["failure"]]("\n".join(lines))
-    return error
+    return _EXCEPTIONS[fault["failure"]]("\n".join(lines))

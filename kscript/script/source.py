@@ -45,6 +45,23 @@ class Source:
     def name(self) -> str:
         return self.tree.name
 
+    @property
+    def untyped(self) -> list[str]:
+        """The parameters that have no annotation."""
+        args = self.tree.args
+        every = (*args.posonlyargs, *args.args, *args.kwonlyargs)
+        return [arg.arg for arg in every if arg.annotation is None and arg.arg not in self.annotations]
+
+    def signature(self, defaults: Mapping[str, Any]) -> inspect.Signature:
+        args, parameter = self.tree.args, inspect.Parameter
+        kinds: list[tuple[ast.arg, Any]] = [
+            (arg, parameter.POSITIONAL_OR_KEYWORD) for arg in (*args.posonlyargs, *args.args)
+        ]
+        kinds += [(arg, parameter.KEYWORD_ONLY) for arg in args.kwonlyargs]
+        return inspect.Signature(
+            [parameter(arg.arg, kind, default=defaults.get(arg.arg, parameter.empty)) for arg, kind in kinds]
+        )
+
     def span(self, node: ast.expr | ast.stmt | ast.arg | ast.keyword) -> Span:
         return _span(self.file, self.lines[node.lineno - self.first_line], node)
 

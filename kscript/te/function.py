@@ -40,6 +40,11 @@ def _stages(outputs: Sequence[Tensor], passed: set[Buffer]) -> list[Stage]:
     return list(ordered)
 
 
+def stages_for(formulas: Sequence[Formula]) -> list[Stage]:
+    """The stages that must run before `formulas`, which read no placeholder."""
+    return _stages(list(_tensors_read(origins_of(*formulas))), set())
+
+
 def _check_known(exprs: Sequence[Expr], known: set[Var]) -> None:
     if unknown := variables(*exprs) - known:
         var = min(unknown, key=lambda each: each.name)
@@ -107,7 +112,7 @@ def to_function(
         stages = _stages([each for each in (*tensors, *returns) if isinstance(each, Tensor)], set(arrays))
         body = tuple(stmt for stage in stages for stmt in stage_loops(stage))
         _check_scopes(body, known)
-        temporaries = tuple(buffer for stage in stages for buffer in stage.buffers if buffer not in visible)
+        temporaries = tuple(dict.fromkeys(each for stage in stages for each in stage.buffers if each not in visible))
         results = tuple(Result(tensor.buffer) for tensor in returns)
         function = Function(identifier(name), params, body, temporaries, results, len(results) > 1, fastmath=fastmath)
         return normalize(_with_unique_names(function))

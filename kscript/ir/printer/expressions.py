@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from enum import IntEnum, auto
 from typing import NamedTuple
 
+from kscript.ir.containers import ACCESSES
 from kscript.ir.dtypes import BOOL, FLOAT64, INT64, UINT64, DType
 from kscript.ir.equality import equal
 from kscript.ir.indexing import is_data
@@ -141,6 +142,12 @@ class ExpressionPrinter:
                 return Text(("-" if op == "neg" else "~") + self._unfolded(value).at(Level.POWER), Level.SIGN)
             case Select():
                 return self._select(expr)
+            case Call(name, (Load(handle), *args)) if name in ACCESSES:
+                parts = (
+                    self.names.of(handle),
+                    *(self._text(arg).at(Level.BIT_OR * (name == "dict_has")) for arg in args),
+                )
+                return Text(ACCESSES[name].spelling.format(*parts, len=self.names.outer("len")))
             case Call(name, args):
                 texts = [arg.text for arg in self._operands(*args)]
                 module = self.names.outer("np" if name in _FROM_NUMPY else "ks")

@@ -37,6 +37,8 @@ def _python_type(text: ExpressionPrinter, dtype: DType) -> str:
 
 
 def _annotation(text: ExpressionPrinter, value: Buffer | Var) -> str:
+    if isinstance(value, Buffer) and (kind := value.container):
+        return f"{text.names.outer('ks')}.{kind.kind}[{', '.join(map(text.element_type, kind.elements))}]"
     shape = f"[{', '.join(map(text, value.shape)) or '()'}]" if isinstance(value, Buffer) else ""
     return text.element_type(value.dtype) + shape
 
@@ -58,6 +60,14 @@ def _result(text: ExpressionPrinter, result: Result) -> str:
     return f"{_python_type(text, result.buffer.dtype)}({cell})" if result.weak else cell
 
 
+def _results(text: ExpressionPrinter, function: Function) -> list[str]:
+    results = [_result(text, result) for result in function.results]
+    for back in function.handed_back:
+        name = function.params[back.param].name
+        results.insert(back.position, f"{text.names.outer('np')}.array({name})" if back.as_array else name)
+    return results
+
+
 def _declare_sizes(text: ExpressionPrinter, function: Function) -> list[str]:
     shapes = [size for param in function.params if isinstance(param.value, Buffer) for size in param.value.shape]
     names = [text.names.declare(size) for size in subexpressions(*shapes) if isinstance(size, Var)]
@@ -74,13 +84,18 @@ def script(function: Function) -> str:
         sizes = _declare_sizes(text, function)
         options = ["fastmath=True"] * function.fastmath + ["auto=False"] * (not function.auto)
         printer.line("@" + text.ks("kernel", *options).removesuffix("()"))
-        printer.lines += _definition(function.name, _parameters(text, function.params))
+        printer.lines += _definition(
+            function.name, _parameters(text, [param for param in function.params if not param.made])
+        )
         with printer.indented():
+            for param in function.params:
+                if param.made:
+                    printer.line(f"{param.name} = {_annotation(text, param.value)}()")
             printer.body(function.requires)
             for buffer in (*(result.buffer for result in function.results), *function.temporaries):
                 printer.allocation(buffer)
             printer.body(function.body)
-            results = [_result(text, result) for result in function.results]
+            results = _results(text, function)
             if results or function.returns_tuple:
                 comma = "," * (function.returns_tuple and len(results) == 1)
                 printer.line(f"return {', '.join(results) or '()'}{comma}")

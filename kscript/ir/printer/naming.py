@@ -9,8 +9,11 @@ from kscript.ir.nodes import Buffer, Var
 _IMPORTS = {
     "ks": "import kscript as {}",
     "np": "import numpy as {}",
-    **{name: f"from builtins import {name} as {{}}" for name in ("range", "int", "float", "bool")},
-    **{name: f"from builtins import {name} as {{}}" for name in ("ValueError", "IndexError")},
+    **{name: f"from builtins import {name} as {{}}" for name in ("range", "int", "float", "bool", "len")},
+    **{
+        name: f"from builtins import {name} as {{}}"
+        for name in ("ValueError", "IndexError", "KeyError", "RuntimeError")
+    },
 }
 
 

@@ -38,17 +38,21 @@ INDENT = "    "
 
 _MARKS = {LoopKind.PARALLEL: "parallel", LoopKind.VECTORIZED: "vectorized", LoopKind.UNROLLED: "unroll"}
 _AXIS_FUNCTIONS = {"S": "spatial", "R": "reduce", "O": "ordered"}
-_EXCEPTIONS = {"size": "IndexError", "value": "ValueError"}
+_EXCEPTIONS = {"size": "IndexError", "value": "ValueError", "key": "KeyError", "runtime": "RuntimeError"}
 
 
 def _is_plain(loop: For) -> bool:
     return loop.kind is LoopKind.SERIAL and is_const(loop.start, 0) and not reads_memory(loop.stop)
 
 
+def _has_marks(loop: For) -> bool:
+    return bool(loop.stores or loop.stages > 1 or loop.intrinsic)
+
+
 def _grid(outer: For) -> list[For]:
     """The loops from `outer` inwards that one `ks.grid` can stand for."""
     nest = [outer]
-    while _is_plain(last := nest[-1]) and not last.stores and len(last.body) == 1:
+    while _is_plain(last := nest[-1]) and not _has_marks(last) and len(last.body) == 1:
         inner = last.body[0]
         if not isinstance(inner, For) or not _is_plain(inner) or variables(inner.stop) & {loop.var for loop in nest}:
             break
@@ -105,6 +109,8 @@ class StatementPrinter:
     def _statement(self, stmt: Stmt) -> None:
         text = self.text
         match stmt:
+            case Store(buffer, _, value) if buffer.container:
+                self.line(text(value))
             case Store(buffer, indices, value):
                 self.line(f"{text.cell(buffer, indices)} = {text.stored(value)}" + "  # streaming" * stmt.streaming)
             case For():
@@ -187,6 +193,10 @@ class StatementPrinter:
             with self.indented():
                 if nest[-1].stores:
                     self.line(self.text.ks("store_at", *map(self.names.of, nest[-1].stores)))
+                if nest[-1].stages > 1:
+                    self.line(self.text.ks("pipeline", str(nest[-1].stages)))
+                if nest[-1].intrinsic:
+                    self.line(self.text.ks("tensorize", quoted(nest[-1].intrinsic)))
                 self.body(nest[-1].body)
 
     def _is_whole_loop(self, axis: Axis, earlier: Sequence[Axis]) -> bool:

@@ -3,30 +3,45 @@
 import ast
 from functools import partial
 
-from kscript.errors import KernelError
 from kscript.ir import promotion
 from kscript.ir.equality import equal
-from kscript.ir.nodes import Load, Reduce, Store
+from kscript.ir.nodes import Assert, Compare, Const, Load, Reduce, Store
 from kscript.ir.promotion import Value
 from kscript.ir.traverse import subexpressions
 from kscript.script import functions
-from kscript.script.parser import calls, expressions, indexing, refusals, sums
+from kscript.script.containers import is_container_class
+from kscript.script.parser import array_calls, arrays, calls, containers, expressions, indexing, refusals, sums
 from kscript.script.parser.context import Context
 from kscript.script.parser.flow import Definition
-from kscript.script.parser.values import Array, ArrayType, as_array, as_number, as_scalar_type, describe
+from kscript.script.parser.values import (
+    Array,
+    ArrayType,
+    Cell,
+    Container,
+    as_array,
+    as_number,
+    as_scalar_type,
+    describe,
+)
 
 
-def _store(context: Context, cell: Array, thing: object, target: ast.expr) -> None:
-    if cell.buffer in context.sizing:
-        raise KernelError(f"{cell.buffer.name} gives a temporary its size, so it cannot be written any more")
-    value = promotion.coerce(as_number(thing), cell.buffer.dtype)
-    context.emit(Store(cell.buffer, cell.leading, value, context.span(target)))
+def _store(context: Context, place: object, thing: object, target: ast.expr) -> None:
+    match place:
+        case Cell(cell):
+            value = promotion.coerce(as_number(thing), cell.dtype)
+            context.emit(Store(cell.buffer, cell.indices, value, context.span(target)))
+        case Array():
+            arrays.assign(context, place, thing, context.span(target))
+        case (Container() as container, key):
+            containers.put(context, target, container, key, thing)
+        case (Array() as array, mask):
+            array_calls.assign_where(context, target, array, mask, thing)
 
 
 def _assign_name(context: Context, target: ast.Name, thing: object) -> None:
     before = context.frame.scope.get(target.id)
     array = before.value if isinstance(before, Definition) and isinstance(thing, Value) else None
-    if isinstance(array, Array) and array.buffer in context.parameters and not array.leading:
+    if isinstance(array, Array) and array.buffer in context.parameters and not array.locate:
         cell = "[i]" if array.shape else "[()]"
         hint = f"To write into the array, assign to an element: {target.id}{cell} = ..."
         raise context.error(f"this makes {target.id} a number, and leaves the array as it is", target, hint)
@@ -42,9 +57,21 @@ def _may_change(context: Context, targets: list[ast.expr], thing: object) -> boo
     return any(isinstance(expr, Load) and expr.buffer in written for expr in subexpressions(thing.expr))
 
 
+def _rows(context: Context, target: ast.Tuple | ast.List, array: Array) -> tuple[object, ...]:
+    count, span = len(target.elts), context.span(target)
+    if isinstance(length := array.shape[0], Const):
+        context.spend(count := int(length.value))
+    else:
+        message = f"{count} targets need {count} values to unpack"
+        context.require_of_shapes(Assert(Compare("eq", length, Const(count)), message, "value", span=span))
+    return tuple(indexing.row(array, Const(position), span) for position in range(count))
+
+
 def _unpack(context: Context, target: ast.Tuple | ast.List, thing: object) -> None:
+    if arrays.is_array(thing):
+        thing = _rows(context, target, as_array(context.settle(thing, "unpacked")))
     if not isinstance(thing, tuple):
-        raise context.error(f"only a tuple can be unpacked, but this gets {describe(thing)}", target)
+        raise context.error(f"only a tuple or an array can be unpacked, but this gets {describe(thing)}", target)
     if len(thing) != len(target.elts):
         raise context.error(f"{len(target.elts)} targets cannot take {len(thing)} values", target)
     parts = [
@@ -62,8 +89,8 @@ def assign(context: Context, target: ast.expr, thing: object) -> None:
         case ast.Name():
             _assign_name(context, target, thing)
         case ast.Subscript():
-            thing, cell = context.in_order([lambda: thing, partial(indexing.cell, context, target)])
-            _store(context, as_array(cell), thing, target)
+            thing, place = context.in_order([lambda: thing, partial(indexing.target, context, target)])
+            _store(context, place, thing, target)
         case ast.Tuple() | ast.List():
             _unpack(context, target, thing)
         case ast.Attribute():
@@ -84,8 +111,9 @@ def _as_best_update(context: Context, target: ast.expr, value: ast.expr) -> bool
         if callee is not functions.greatest and callee is not functions.least:
             return False
         sides = [side if isinstance(side, tuple) else (side,) for side in calls.arguments(context, value)[0]]
-        cells = tuple(indexing.cell(context, part).load(context.span(part)) for part in targets)
-    if effects or len(cells) > 2 or any(len(side) != len(cells) for side in sides):
+        places = [indexing.target(context, part) for part in targets if isinstance(part, ast.Subscript)]
+    cells = tuple(place.load for place in places if isinstance(place, Cell))
+    if effects or len(cells) < len(places) or len(cells) > 2 or any(len(side) != len(cells) for side in sides):
         return False
     values = []
     for cell, current, candidate in zip(cells, map(as_number, sides[0]), map(as_number, sides[1]), strict=True):
@@ -126,10 +154,25 @@ def plain(context: Context, stmt: ast.Assign) -> None:
 def annotated(context: Context, stmt: ast.AnnAssign) -> None:
     """A local with an element type keeps it: what is assigned later is cast."""
     annotation = expressions.evaluate(context, stmt.annotation)
-    if isinstance(stmt.target, ast.Name) and not isinstance(annotation, ArrayType):
+    if (
+        isinstance(stmt.target, ast.Name)
+        and not isinstance(annotation, ArrayType)
+        and not is_container_class(annotation)
+    ):
         context.frame.declared[stmt.target.id] = as_scalar_type(annotation)
     if stmt.value:
         _assignment(context, [stmt.target], stmt.value)
+
+
+def _current(context: Context, target: ast.expr, place: object) -> object:
+    match place:
+        case Cell(cell):
+            return Value(cell)
+        case (Container() as container, key) if isinstance(target, ast.Subscript):
+            return containers.get(context, target, container, key)
+        case (Array(), _) if isinstance(target, ast.Subscript):
+            raise context.error("an array as an index cannot be updated", target, "Write a loop, or use np.where.")
+    return Value(place.load((), context.span(target))) if isinstance(place, Array) and not place.shape else place
 
 
 def augmented(context: Context, stmt: ast.AugAssign) -> None:
@@ -138,13 +181,23 @@ def augmented(context: Context, stmt: ast.AugAssign) -> None:
     if isinstance(stmt.op, (ast.Add, ast.Sub)):
         context.totals[operation] = 0
     place = (
-        indexing.cell(context, target) if isinstance(target, ast.Subscript) else expressions.evaluate(context, target)
+        indexing.target(context, target) if isinstance(target, ast.Subscript) else expressions.evaluate(context, target)
     )
-    current = Value(place.load(context.span(target))) if isinstance(place, Array) and not place.shape else place
+    current = _current(context, target, place)
     right = partial(expressions.evaluate, context, stmt.value)
     place, current, operand = context.in_order([lambda: place, lambda: current, right])
-    result = expressions.arithmetic(context, operation, current, operand)
-    if isinstance(place, Array):
-        _store(context, place, result, target)
+    if isinstance(current, Container) and not current.is_dict and isinstance(stmt.op, ast.Add):
+        containers.extend(context, target, current, operand)
+    elif isinstance(target, ast.Subscript) or isinstance(place, Array):
+        _store(context, place, expressions.arithmetic(context, operation, current, operand), target)
     else:
-        assign(context, target, result)
+        assign(context, target, expressions.arithmetic(context, operation, current, operand))
+
+
+def delete(context: Context, stmt: ast.Delete) -> None:
+    for target in stmt.targets:
+        match indexing.target(context, target) if isinstance(target, ast.Subscript) else None:
+            case (Container() as container, key):
+                containers.delete(context, target, container, key)
+            case _:
+                raise refusals.unsupported(stmt)

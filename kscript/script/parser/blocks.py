@@ -7,6 +7,7 @@ from functools import partial
 
 from kscript.errors import KernelError
 from kscript.ir.build import ZERO, conjuncts
+from kscript.ir.launches import MOST_STAGES
 from kscript.ir.nodes import (
     Axis,
     AxisKind,
@@ -21,6 +22,7 @@ from kscript.ir.nodes import (
     Var,
 )
 from kscript.ir.promotion import Value
+from kscript.ir.tensor_cores import TENSOR_INTRINSICS
 from kscript.ir.traverse import read_buffers, rewrite_statements, substitution, written_buffers
 from kscript.ir.updates import as_update
 from kscript.script import functions
@@ -110,10 +112,27 @@ def _atomic(context: Context, node: ast.Call) -> None:
     _open_block(context, node).atomic = context.span(node)
 
 
-def _store_at(context: Context, node: ast.Call, /, *buffers: object) -> None:
+def _open_loop(context: Context, node: ast.Call) -> OpenLoop:
     loop = context.frame.enclosing[-1] if context.frame.enclosing else None
     if not isinstance(loop, OpenLoop):
-        raise KernelError("ks.store_at belongs directly inside a loop")
+        raise KernelError(f"{ast.unparse(node.func)} belongs directly inside a loop")
+    return loop
+
+
+def _pipeline(context: Context, node: ast.Call, /, stages: object) -> None:
+    if not 1 <= (count := as_constant(stages, "the number of stages")) <= MOST_STAGES:
+        raise KernelError(f"the number of stages must be from 1 to {MOST_STAGES}, not {count}")
+    _open_loop(context, node).stages = count
+
+
+def _tensorize(context: Context, node: ast.Call, /, intrinsic: object) -> None:
+    if (name := as_text(intrinsic, "an intrinsic")) not in TENSOR_INTRINSICS:
+        raise KernelError(f"there is no intrinsic {name!r}; the intrinsics are {', '.join(TENSOR_INTRINSICS)}")
+    _open_loop(context, node).intrinsic = name
+
+
+def _store_at(context: Context, node: ast.Call, /, *buffers: object) -> None:
+    loop = _open_loop(context, node)
     for array in map(as_array, buffers):
         if array.buffer not in context.temporaries:
             raise KernelError(f"ks.store_at takes a temporary made at the top of the kernel, not {array.buffer.name}")
@@ -124,7 +143,7 @@ def _prefetch(context: Context, node: ast.Call) -> None:
     if len(node.args) != 1 or node.keywords:
         raise KernelError("ks.prefetch takes one element, such as A[i, j]")
     cell = indexing.cell(context, node.args[0])
-    context.emit(Prefetch(cell.buffer, tuple(at.value if isinstance(at, Checked) else at for at in cell.leading)))
+    context.emit(Prefetch(cell.buffer, tuple(at.value if isinstance(at, Checked) else at for at in cell.indices)))
 
 
 def _atomically(context: Context, block: OpenBlock) -> Body:
@@ -200,6 +219,8 @@ HANDLERS: dict[object, Callable[..., object]] = {
     functions.axis.ordered: partial(_axis, "O"),
     functions.atomic: _atomic,
     functions.store_at: _store_at,
+    functions.pipeline: _pipeline,
+    functions.tensorize: _tensorize,
 }
 
 # These read their arguments' syntax themselves.

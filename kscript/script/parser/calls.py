@@ -5,11 +5,12 @@ import inspect
 import math
 from collections.abc import Callable, Mapping
 from functools import cache, partial, reduce
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from kscript import ops
 from kscript.errors import KernelError
 from kscript.ir import promotion
 from kscript.ir.dtypes import BFLOAT16, BOOL, FLOAT64
@@ -19,12 +20,26 @@ from kscript.ir.promotion import Value, literal
 from kscript.ir.reducers import REDUCERS
 from kscript.script import annotations, functions
 from kscript.script.annotations import ElementType
-from kscript.script.parser import blocks, expressions, indexing, inlining, loops, temporaries
+from kscript.script.containers import Container as ContainerClass
+from kscript.script.containers import is_container_class
+from kscript.script.parser import (
+    array_calls,
+    arrays,
+    blocks,
+    containers,
+    expressions,
+    indexing,
+    inlining,
+    loops,
+    temporaries,
+)
 from kscript.script.parser.context import Context
 from kscript.script.parser.values import (
     Array,
     ArrayType,
-    Conversion,
+    Computed,
+    Container,
+    Method,
     as_constant,
     as_element_type,
     as_integer,
@@ -56,10 +71,23 @@ def operation(name: str, context: Context, node: ast.Call, /, *args: object) -> 
     return literal(float(getattr(np, result.expr.name)(*constants)))
 
 
-def _extreme(op: Literal["min", "max"], context: Context, node: ast.Call, /, *args: object) -> Value:
+def _vector(thing: object) -> object:
+    """What Python's sum, min, max, any and all take."""
+    if not isinstance(thing, (Container, tuple)) and len(getattr(thing, "shape", ())) != 1:
+        raise KernelError(f"an array of rank 1, a list or a tuple is needed here, but this is {describe(thing)}")
+    return thing
+
+
+def _builtin(name: str, context: Context, node: ast.Call, items: object, /) -> object:
+    return array_calls.METHODS[name](context, node, _vector(items))
+
+
+def _extreme(op: Literal["min", "max"], context: Context, node: ast.Call, /, *args: object) -> object:
+    if len(args) == 1 and not isinstance(args[0], tuple):
+        return array_calls.METHODS[op](context, node, _vector(args[0]))
     args = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
-    if not args or (len(args) == 1 and isinstance(args[0], Array)):
-        raise KernelError(f"{op} takes two or more numbers", hint=f"Over an array, write a loop: m = {op}(m, x[i]).")
+    if not args:
+        raise KernelError(f"{op} takes two or more numbers, or an array")
     return reduce(partial(promotion.binary, op), map(as_number, args))
 
 
@@ -80,14 +108,18 @@ def _bool(_: Context, node: ast.Call, value: object, /) -> Value:
     return promotion.cast(promotion.truth(as_number(value)), BOOL, weak=True)
 
 
-def _cast(_: Context, node: ast.Call, x: object, dtype: object) -> Value:
+def cast(context: Context, node: ast.Call, x: object, dtype: object) -> object:
+    if arrays.is_array(x):
+        return array_calls.METHODS["astype"](context, node, x, dtype)
     return promotion.cast(as_number(x), as_element_type(dtype))
 
 
 def _length(_: Context, node: ast.Call, thing: object, /) -> Value:
     if isinstance(thing, tuple):
         return literal(len(thing))
-    if not isinstance(thing, Array) or not thing.shape:
+    if isinstance(thing, Container):
+        return containers.length(thing)
+    if not isinstance(thing, (Array, Computed)) or not thing.shape:
         raise KernelError(f"{describe(thing)} has no length")
     return weak(thing.shape[0])
 
@@ -138,6 +170,8 @@ def _operation_names() -> dict[object, str]:
 def _handlers() -> Mapping[int, Handler]:
     handlers: dict[object, Handler] = {
         **{function: partial(operation, name) for function, name in _operation_names().items()},
+        **{function: partial(_builtin, function.__name__) for function in (sum, any, all)},
+        **array_calls.HANDLERS,
         **dict.fromkeys((min, functions.min), partial(_extreme, "min")),
         **dict.fromkeys((max, functions.max), partial(_extreme, "max")),
         divmod: _divmod,
@@ -151,7 +185,7 @@ def _handlers() -> Mapping[int, Handler]:
         np.iinfo: partial(_limits, np.iinfo),
         np.finfo: partial(_limits, np.finfo),
         annotations.Buffer: _buffer_type,
-        functions.cast: _cast,
+        functions.cast: cast,
         functions.checked: _checked,
         functions.greatest: partial(_best, "greatest"),
         functions.least: partial(_best, "least"),
@@ -161,17 +195,18 @@ def _handlers() -> Mapping[int, Handler]:
     return {id(function): handler for function, handler in handlers.items()}
 
 
-def arguments(context: Context, node: ast.Call) -> tuple[list[object], dict[str, object]]:
+def arguments(context: Context, node: ast.Call, *owner: object) -> tuple[list[object], dict[str, object]]:
+    """By position, after the `owner` of a method, and by keyword."""
     for keyword in node.keywords:
         if keyword.arg is None:
             raise context.error("a kernel cannot hold `**`", keyword.value, hint="Name each argument.")
-    things = expressions.evaluate_all(context, [*node.args, *(keyword.value for keyword in node.keywords)])
+    things = expressions.evaluate_all(context, [*node.args, *(keyword.value for keyword in node.keywords)], owner)
     count = len(things) - len(node.keywords)
     return things[:count], {str(word.arg): thing for word, thing in zip(node.keywords, things[count:], strict=True)}
 
 
-def apply(handler: Callable[..., Any], context: Context, node: ast.Call) -> Any:
-    args, keywords = arguments(context, node)
+def apply(handler: Callable[..., Any], context: Context, node: ast.Call, *owner: object) -> Any:
+    args, keywords = arguments(context, node, *owner)
     try:
         return handler(context, node, *args, **keywords)
     except TypeError:
@@ -182,14 +217,56 @@ def apply(handler: Callable[..., Any], context: Context, node: ast.Call) -> Any:
         raise
 
 
-def _converter(callee: object) -> Handler | None:
-    if isinstance(callee, Conversion):
-        return lambda context, node, dtype: _cast(context, node, callee.value, dtype)
+@cache
+def _array_functions() -> Mapping[int, str]:
+    """The operator of `ops` that each function stands for on arrays."""
+    names: dict[object, str] = {
+        vars(np)[name]: name for name in ops.ELEMENTWISE if name in vars(np) and name != "where"
+    }
+    for operation, function in vars(functions).items():
+        if (name := expressions.NUMPY_FUNCTIONS.get(operation, operation)) in ops.ELEMENTWISE and name != "where":
+            names[function] = name
+    return {id(function): name for function, name in (names | {abs: "absolute", np.round: "rint"}).items()}
+
+
+def _elementwise(callee: object, context: Context, node: ast.Call, /, *args: object) -> object:
+    name, on_numbers = _array_functions()[id(callee)], _handlers().get(id(callee))
+    if on_numbers and not any(map(arrays.is_array, args)):
+        return on_numbers(context, node, *args)
+    if callee is vars(functions).get(operation := NUMPY_NAMES.get(name, name)) and operation not in (
+        "abs",
+        "min",
+        "max",
+        "pow",
+    ):
+        # Unlike numpy's, the math functions of ks take every integer to float64.
+        args = tuple(cast(context, node, x, FLOAT64) if arrays.is_integer_array(x) else x for x in args)
+    return arrays.elementwise(context, name, node, *args)
+
+
+def _bound_handler(callee: object) -> Handler | None:
+    """For the callees that are not in a table, because they carry something with them."""
+    if isinstance(callee, Method):
+        return callee.handler
     if isinstance(callee, ElementType) or (isinstance(callee, type) and issubclass(callee, np.generic)):
-        return lambda context, node, value, /: _cast(
+        return lambda context, node, value, /: cast(
             context, node, _float(context, node, value) if isinstance(value, str) else value, callee
         )
-    return None
+    if isinstance(callee, type) and issubclass(callee, ContainerClass):
+        return partial(containers.construct, callee)
+    if isinstance(callee, MethodType) and is_container_class(callee.__self__):
+        return containers.CONSTRUCTORS.get(callee.__name__)
+    return partial(_elementwise, callee) if id(callee) in _array_functions() else None
+
+
+def _pick(context: Context, node: ast.Call) -> object:
+    if len(node.args) != 3 or node.keywords:
+        raise KernelError(f"{ast.unparse(node.func)} takes a condition and two values, by position")
+    test = expressions.evaluate(context, node.args[0])
+    if not arrays.is_array(test):
+        return expressions.conditional(context, promotion.truth(as_number(test)), *node.args[1:])
+    sides = (partial(expressions.evaluate, context, side) for side in node.args[1:])
+    return arrays.elementwise(context, "where", node, *context.in_order([lambda: test, *sides]))
 
 
 def _refusal(callee: object, name: str) -> KernelError:
@@ -214,12 +291,10 @@ def _refusal(callee: object, name: str) -> KernelError:
 
 def call(context: Context, node: ast.Call) -> object:
     callee = expressions.evaluate(context, node.func)
-    if handler := _handlers().get(id(callee)) or _converter(callee):
-        return apply(handler, context, node)
+    if handler := _bound_handler(callee) or _handlers().get(id(callee)):
+        return apply(handler, context, node, *[callee.owner] if isinstance(callee, Method) else ())
     if callee is functions.if_then_else or callee is np.where:
-        if len(node.args) != 3 or node.keywords:
-            raise KernelError(f"{ast.unparse(node.func)} takes a condition and two values, by position")
-        return expressions.conditional(context, *node.args)
+        return _pick(context, node)
     if declare := blocks.DECLARATIONS.get(id(callee)):
         return declare(context, node)
     if inlining.can_inline(callee):

@@ -8,13 +8,33 @@ from typing import TypeAlias
 
 from kscript.errors import KernelError, Span
 from kscript.ir import promotion
+from kscript.ir.build import any_of, negate
 from kscript.ir.dtypes import DType
+from kscript.ir.equality import equal
 from kscript.ir.limits import MAX_EXPRESSION_DEPTH, MAX_NODES
-from kscript.ir.nodes import Assert, Axis, Block, Body, Buffer, Checked, Const, Expr, Jump, Load, Stmt, Store, Var
+from kscript.ir.names import Names
+from kscript.ir.nodes import (
+    Assert,
+    Axis,
+    Block,
+    Body,
+    Buffer,
+    Checked,
+    Const,
+    Expr,
+    Jump,
+    Load,
+    Param,
+    Stmt,
+    Store,
+    Var,
+)
 from kscript.ir.promotion import Value
-from kscript.ir.traverse import expressions, operands, written_buffers
+from kscript.ir.traverse import expressions, map_operands, operands, written_buffers
+from kscript.script.parser.elements import Elements
 from kscript.script.parser.flow import Definition, Merge, Plan, Scope, known_values, scalar_buffer
-from kscript.script.parser.values import Array
+from kscript.script.parser.knowledge import Knowledge, is_fixed
+from kscript.script.parser.values import Array, Cell, Computed
 from kscript.script.source import Source
 
 Node: TypeAlias = ast.expr | ast.stmt | ast.arg
@@ -23,7 +43,7 @@ Region: TypeAlias = tuple[Buffer, tuple[tuple[Expr, Expr], ...], Span]
 _MAX_SUBSTITUTED_NODES = 200  # a larger expression is stored, so that chains of locals cannot grow exponentially
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class OpenLoop:
     """`leave` is what `break` becomes. `marked` names the function that made the loop one that cannot be left."""
 
@@ -32,9 +52,11 @@ class OpenLoop:
     breaks: list[Scope] = field(default_factory=list)
     continues: list[Scope] = field(default_factory=list)
     stores: list[Buffer] = field(default_factory=list)
+    stages: int = 1
+    intrinsic: str = ""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class OpenBlock:
     """`body` is the list that the block's own statements go to."""
 
@@ -82,15 +104,19 @@ _LEAF = Measure(1, 1, False)
 class Context:
     """`eager` holds the calls whose arguments an earlier pass found must be evaluated before the helper's body."""
 
-    def __init__(self, source: Source, plan: Plan, eager: set[Hashable]) -> None:
+    def __init__(self, source: Source, plan: Plan, eager: set[Hashable], elements: Elements) -> None:
         self.frames = [Frame(source, {})]
         self.plan = plan
         self.eager = eager
+        self.elements = elements
+        self.known = Knowledge()
         self.body: list[Stmt] = []
         self.depth = 0
         self.expression_depth = 0
         self.requires: list[Assert] = []
         self.parameters: set[Buffer] = set()
+        self.parameter_names = Names()
+        self.made: list[Buffer] = []  # the containers that the call provides
         self.temporaries: list[Buffer] = []
         self.scalars = {slot.buffer for slot in plan.values()}
         self.sizing: set[Buffer] = set()  # cells that a temporary's shape reads
@@ -98,6 +124,7 @@ class Context:
         self.totals: dict[ast.BinOp, int] = {}  # the side of each addition on which its statement's target stands
         self.target_names: dict[ast.expr, tuple[str, ...]] = {}  # what each right-hand side is assigned to
         self.declarations: list[tuple[Block, list[Region] | None, list[Region] | None]] = []
+        self.callees: dict[Hashable, list[Param]] = {}  # the annotated parameters at each call of a kernel
         self.merges_read: list[Merge] = []
         self.evaluated: dict[tuple[tuple[ast.Call, ...], ast.expr], object] = {}  # by the calls that lead to each
         self._assigned_once: set[Buffer] = set()
@@ -162,6 +189,17 @@ class Context:
         else:
             self.emit(check)
 
+    def require_of_shapes(self, check: Assert) -> None:
+        """Inside loops whose bounds are sizes, such a check can still run first, and leaves the loops schedulable."""
+        loops = [outer for frame in self.frames for outer in frame.enclosing if isinstance(outer, OpenLoop)]
+        may_skip = any(frame.exits for frame in self.frames) or any(loop.breaks or loop.continues for loop in loops)
+        reached = None if may_skip or not is_fixed(check.condition) else self.known.reached_when(self.depth)
+        if reached is not None:
+            check = replace(check, condition=any_of([check.condition, *map(negate, reached)]))
+        earlier = self.body[-8:] if reached is None else self.requires
+        if not any(isinstance(stmt, Assert) and equal(stmt.condition, check.condition) for stmt in earlier):
+            (self.emit if reached is None else self.requires.append)(check)
+
     @contextmanager
     def nested(self, levels: int = 1) -> Iterator[list[Stmt]]:
         """Collect the statements that are emitted meanwhile."""
@@ -173,10 +211,18 @@ class Context:
             self.body = outer
             self.depth -= levels
 
-    def new_scalar(self, name: str, dtype: DType) -> Buffer:
+    def new_scalar(self, name: str, dtype: DType, assigned_once: bool = False) -> Buffer:
         buffer = scalar_buffer(name, dtype)
         self.scalars.add(buffer)
+        self._assigned_once.update([buffer] * assigned_once)
         return buffer
+
+    def check_writable(self, array: Array) -> None:
+        if array.buffer in self.sizing:
+            raise KernelError(f"{array.buffer.name} gives a temporary its size, so it cannot be written any more")
+        if not array.writable:
+            hint = f"Index {array.buffer.name} itself, or write into a .copy()."
+            raise KernelError("numpy's reshape may be a copy or a view here, so it cannot be written", hint=hint)
 
     def writes_arrays(self, body: Sequence[Stmt]) -> bool:
         return not self.scalars.issuperset(written_buffers(body))
@@ -194,8 +240,7 @@ class Context:
         """The value as it is now, in a form that later statements cannot change and that is cheap to repeat."""
         if self._is_settled(value):
             return value
-        buffer = self.new_scalar(name, value.dtype)
-        self._assigned_once.add(buffer)
+        buffer = self.new_scalar(name, value.dtype, assigned_once=True)
         self.emit(Store(buffer, (), value.expr, span))
         return Value(Load(buffer, (), span), value.weak)
 
@@ -204,14 +249,22 @@ class Context:
             return self.settle_number(thing, name, span)
         if isinstance(thing, tuple):
             return tuple(self.settle(part, name, span) for part in thing)
-        if isinstance(thing, Array) and thing.leading:
-            return Array(thing.buffer, tuple(self._settle_index(index, span) for index in thing.leading))
+        if isinstance(thing, Cell):
+            indices = tuple(self.settle_index(index, span) for index in thing.load.indices)
+            return Cell(replace(thing.load, indices=indices))
+        if isinstance(thing, Computed):
+            from kscript.script.parser.arrays import stored
+
+            return stored(self, thing.formula, name, thing.span)
         return thing
 
-    def _settle_index(self, index: Expr, span: Span | None) -> Expr:
-        if not isinstance(index, Checked):
+    def settle_index(self, index: Expr, span: Span | None) -> Expr:
+        """The same check on a value that cannot change."""
+        if not self.reads_memory(index):
             return index
-        return replace(index, value=self.settle_number(Value(index.value), "index", span).expr)
+        if isinstance(index, Checked):
+            return replace(index, value=self.settle_number(Value(index.value), "index", span).expr)
+        return map_operands(index, lambda part: self.settle_index(part, span))
 
     def in_order(self, steps: Sequence[Callable[[], object]]) -> list[object]:
         """Evaluate left to right: a helper that writes an array must not change what was read before it."""
@@ -242,12 +295,12 @@ class Context:
         else:
             thing = self.settle_number(thing, name, span)
             self.emit(Store(slot.buffer, (), promotion.coerce(thing, slot.buffer.dtype), span))
-        self.frame.scope[name] = Definition(key, thing, span)
+        self.frame.scope[name] = Definition(key, thing, span, tuple(self.frame.enclosing))
 
     def read(self, binding: Definition | Merge, node: Node) -> object:
         if isinstance(binding, Merge) and binding.read_at is None:
             binding.value = self._merged_value(binding)
-            binding.read_at = self.span(node)
+            binding.read_at, binding.read_within = self.span(node), tuple(self.frame.enclosing)
             self.merges_read.append(binding)
         thing = binding.value
         if not isinstance(thing, Value) or not isinstance(thing.expr, Load) or thing.expr.indices:

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from types import ModuleType
 
 import numpy as np
@@ -13,17 +13,30 @@ from kscript.ir.build import ONE
 from kscript.ir.dtypes import BOOL
 from kscript.ir.limits import MAX_EXPRESSION_DEPTH
 from kscript.ir.nodes import CompareOp, Const, Expr, If, Load, Store, Var
+from kscript.ir.operations import NUMPY_NAMES
 from kscript.ir.promotion import Operator, Value, literal
 from kscript.script import annotations
 from kscript.script.annotations import ElementType, SizeExpr
-from kscript.script.parser import calls, indexing, refusals, sums
+from kscript.script.parser import array_calls, arrays, calls, containers, indexing, refusals, sums
 from kscript.script.parser.context import Context, too_deep
-from kscript.script.parser.values import Array, ArrayType, Conversion, as_element_type, as_number, describe, weak
+from kscript.script.parser.values import (
+    Array,
+    ArrayType,
+    Computed,
+    Container,
+    Method,
+    as_element_type,
+    as_number,
+    describe,
+    weak,
+)
 
 _OPERATORS: dict[type[ast.operator], Operator] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
     **{ast.Pow: "pow", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor", ast.LShift: "shl", ast.RShift: "shr"},
 }
+NUMPY_FUNCTIONS = {operation: name for name, operation in NUMPY_NAMES.items()}
+_UNARY_FUNCTIONS = {ast.UAdd: "positive", ast.USub: "negative", ast.Invert: "invert"}
 _COMPARISONS: dict[type[ast.cmpop], CompareOp] = {
     **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"}
 }
@@ -58,24 +71,31 @@ def _evaluate(context: Context, node: ast.expr) -> object:
             return _attribute(context, node)
         case ast.Call():
             return calls.call(context, node)
+        case ast.List([]) if node in context.target_names:
+            return containers.new(context, node, "List")
+        case ast.Dict():
+            return containers.display(context, node)
+        case ast.Slice():
+            return slice(*(part and evaluate(context, part) for part in (node.lower, node.upper, node.step)))
         case ast.Tuple() | ast.List():
             return tuple(evaluate_all(context, node.elts))
         case ast.Compare():
-            return _comparisons(context, evaluate(context, node.left), node.ops, node.comparators)
+            return _comparisons(context, node, evaluate(context, node.left), 0)
         case ast.UnaryOp():
             return _unary(context, node)
         case ast.BoolOp():
             return _logical(context, node.op, node.values, number)
         case ast.IfExp():
-            return conditional(context, node.test, node.body, node.orelse)
+            return conditional(context, condition(context, node.test), node.body, node.orelse)
     raise refusals.unsupported(node)
 
 
-def evaluate_all(context: Context, nodes: Sequence[ast.expr]) -> list[object]:
-    """Several expressions from left to right, with `*tuple` spread out."""
+def evaluate_all(context: Context, nodes: Sequence[ast.expr], earlier: tuple[object, ...] = ()) -> list[object]:
+    """Several expressions from left to right, after those evaluated `earlier`, with `*tuple` spread out."""
     steps = [partial(evaluate, context, node.value if isinstance(node, ast.Starred) else node) for node in nodes]
-    results: list[object] = []
-    for node, thing in zip(nodes, context.in_order(steps), strict=True):
+    first, *things = context.in_order([lambda: earlier, *steps])
+    results = list(first) if isinstance(first, tuple) else []
+    for node, thing in zip(nodes, things, strict=True):
         if not isinstance(node, ast.Starred):
             results.append(thing)
         elif isinstance(thing, tuple):
@@ -105,6 +125,8 @@ def condition(context: Context, node: ast.expr) -> Value:
     thing = evaluate(context, node)
     if thing is None or isinstance(thing, (str, tuple)):
         return literal(bool(thing))
+    if isinstance(thing, Container):
+        return promotion.truth(containers.length(thing))
     return promotion.truth(_as_number(context, thing, node))
 
 
@@ -152,29 +174,44 @@ def _name(context: Context, node: ast.Name) -> object:
     return lift(context, frame.source.names[node.id])
 
 
+def _array_attribute(context: Context, node: ast.Attribute, array: Array | Computed) -> object:
+    match node.attr:
+        case "shape":
+            return tuple(map(weak, array.shape))
+        case "ndim":
+            return literal(len(array.shape))
+        case "size":
+            return reduce(partial(promotion.binary, "mul"), map(weak, array.shape or (ONE,)))
+        case "dtype":
+            return ElementType(array.dtype)
+        case "T":
+            return array_calls.transpose(context, node, array)
+        case name if name in array_calls.METHODS:
+            return Method(array_calls.METHODS[name], array)
+    hint = f"Arrays have shape, ndim, size, dtype, T, {', '.join(array_calls.METHODS)}. Write anything else as loops."
+    raise KernelError(f"in a kernel, an array has no attribute {node.attr}", hint=hint)
+
+
 def _attribute(context: Context, node: ast.Attribute) -> object:
     owner = evaluate(context, node.value)
+    if isinstance(owner, (Array, Computed)):
+        return _array_attribute(context, node, owner)
     match owner, node.attr:
-        case Array(), "shape":
-            return tuple(map(weak, owner.shape))
-        case Array(), "ndim":
-            return literal(len(owner.shape))
-        case Array(), "size":
-            count = weak(owner.shape[0] if owner.shape else ONE)
-            for size in owner.shape[1:]:
-                count = promotion.binary("mul", count, weak(size))
-            return count
-        case Array(), "dtype":
-            return ElementType(owner.buffer.dtype)
         case Value(), "dtype":
             return ElementType(owner.dtype)
         case Value(), "astype":
-            return Conversion(owner)
+            return Method(calls.cast, owner)
         case ElementType(), "type":
             return owner
-        case Array() | Value() | ArrayType() | tuple(), _ if not hasattr(owner, "_fields"):
-            hint = "Arrays have shape, ndim, size and dtype. Write anything else as loops over their elements."
-            raise KernelError(f"in a kernel, {describe(owner)} has no attribute {node.attr}", hint=hint)
+        case Container(), name if name in (
+            methods := containers.DICT_METHODS if owner.is_dict else containers.LIST_METHODS
+        ):
+            return Method(methods[name], owner)
+        case Container(), name:
+            choices = ", ".join(method for method in methods if method[0] != "_")
+            raise KernelError(f"in a kernel, {describe(owner)} has no method {name}", hint=f"It has {choices}.")
+        case Value() | ArrayType() | tuple(), _ if not hasattr(owner, "_fields"):
+            raise KernelError(f"in a kernel, {describe(owner)} has no attribute {node.attr}")
     if node.attr.startswith("__") or not hasattr(owner, node.attr):
         choices = list(vars(owner)) if isinstance(owner, (ModuleType, type)) else []
         raise refusals.unknown_attribute(ast.unparse(node.value), node.attr, choices)
@@ -184,7 +221,9 @@ def _attribute(context: Context, node: ast.Attribute) -> object:
 def arithmetic(context: Context, node: ast.BinOp, left: object, right: object) -> object:
     op = _OPERATORS.get(type(node.op))
     if op is None:
-        raise KernelError("`@` is not available in a kernel", hint="Write the product as loops, or call a kernel.")
+        return array_calls.matmul(context, node, left, right)
+    if arrays.is_array(left) or arrays.is_array(right):
+        return arrays.elementwise(context, NUMPY_FUNCTIONS[op], node, left, right)
     if op == "add" and isinstance(left, tuple) and isinstance(right, tuple):
         context.spend(len(left) + len(right))
         return left + right
@@ -194,10 +233,13 @@ def arithmetic(context: Context, node: ast.BinOp, left: object, right: object) -
     return context.compute(partial(promotion.binary, op), *sides)
 
 
-def _unary(context: Context, node: ast.UnaryOp) -> Value:
+def _unary(context: Context, node: ast.UnaryOp) -> Value | Computed:
     if isinstance(node.op, ast.Not):
         return promotion.logical_not(condition(context, node.operand))
-    value = number(context, node.operand)
+    thing = evaluate(context, node.operand)
+    if arrays.is_array(thing):
+        return arrays.elementwise(context, _UNARY_FUNCTIONS[type(node.op)], node, thing)
+    value = _as_number(context, thing, node.operand)
     if isinstance(node.op, ast.UAdd):
         return value
     return promotion.negative(value) if isinstance(node.op, ast.USub) else promotion.invert(value)
@@ -223,9 +265,8 @@ def choose(context: Context, test: Value, then: Callable[[], object], otherwise:
     return Value(Load(buffer, ()), chosen.weak)
 
 
-def conditional(context: Context, test: ast.expr, then: ast.expr, otherwise: ast.expr) -> object:
-    sides = (partial(evaluate, context, side) for side in (then, otherwise))
-    return choose(context, condition(context, test), *sides)
+def conditional(context: Context, test: Value, then: ast.expr, otherwise: ast.expr) -> object:
+    return choose(context, test, *(partial(evaluate, context, side) for side in (then, otherwise)))
 
 
 def _short_circuit(context: Context, op: ast.boolop, first: Value, rest: Callable[[], object]) -> Value:
@@ -246,14 +287,23 @@ def _logical(
     return _short_circuit(context, op, first, lambda: _logical(context, op, nodes[1:], operand))
 
 
-def _comparisons(context: Context, left: object, ops: Sequence[ast.cmpop], nodes: Sequence[ast.expr]) -> Value:
-    if len(nodes) > MAX_EXPRESSION_DEPTH:
+def _comparisons(context: Context, node: ast.Compare, left: object, position: int) -> Value | Computed:
+    if len(node.ops) > MAX_EXPRESSION_DEPTH:
         raise too_deep()
-    left, right = context.in_order([lambda: left, partial(evaluate, context, nodes[0])])
-    first = _compare(context, ops[0], left, right)
-    if len(ops) == 1:
+    left, right = context.in_order([lambda: left, partial(evaluate, context, node.comparators[position])])
+    op = node.ops[position]
+    if isinstance(op, (ast.In, ast.NotIn)) and isinstance(right, Container) and right.part in ("", "keys"):
+        first: Value | Computed = containers.contains(context, node, right, left)
+        first = first if isinstance(op, ast.In) else promotion.logical_not(as_number(first))
+    elif type(op) in _COMPARISONS and (arrays.is_array(left) or arrays.is_array(right)):
+        first = arrays.elementwise(context, NUMPY_FUNCTIONS[_COMPARISONS[type(op)]], node, left, right)
+    else:
+        first = _compare(context, op, left, right)
+    if position + 1 == len(node.ops):
         return first
-    return _short_circuit(context, ast.And(), first, lambda: _comparisons(context, right, ops[1:], nodes[1:]))
+    return _short_circuit(
+        context, ast.And(), as_number(first), lambda: _comparisons(context, node, right, position + 1)
+    )
 
 
 def _any(context: Context, tests: Sequence[Callable[[], Value]]) -> Value:
@@ -272,13 +322,16 @@ def _compare(context: Context, op: ast.cmpop, left: object, right: object) -> Va
             found = _any(context, [partial(_compare, context, ast.Eq(), left, option) for option in right])
             return found if isinstance(op, ast.In) else promotion.logical_not(found)
         case ast.Is() | ast.IsNot() | ast.In() | ast.NotIn():
-            raise KernelError("`is` compares with None, and `in` looks in a tuple", hint="Use `==`, or write a loop.")
+            raise KernelError(
+                "`is` compares with None, and `in` looks in a tuple, a list or a dict",
+                hint="Use `==`, or write a loop.",
+            )
         case ast.Eq() | ast.NotEq() if isinstance(left, tuple) and isinstance(right, tuple):
             tests = [partial(_compare, context, ast.NotEq(), *pair) for pair in zip(left, right, strict=False)]
             differ = _any(context, tests) if len(left) == len(right) else literal(True)
             return differ if isinstance(op, ast.NotEq) else promotion.logical_not(differ)
         case ast.Eq() | ast.NotEq() if isinstance(left, ElementType) or isinstance(right, ElementType):
             return literal((as_element_type(left) is as_element_type(right)) == isinstance(op, ast.Eq))
-        case ast.Eq() | ast.NotEq() if not isinstance(left, (Value, Array)) and not isinstance(right, (Value, Array)):
+        case ast.Eq() | ast.NotEq() if not any(isinstance(side, (Value, Array, Container)) for side in (left, right)):
             return literal((left == right) == isinstance(op, ast.Eq))
     return promotion.compare(_COMPARISONS[type(op)], as_number(left), as_number(right))

@@ -20,11 +20,15 @@ from kscript.script.parser.values import Array
 
 @dataclass(slots=True, eq=False)
 class Definition:
-    """`key` is the same in every pass. `value` is what a read gives when only this definition reaches it."""
+    """`key` is the same in every pass. `value` is what a read gives when only this definition reaches it.
+
+    It stands `within` these loops and blocks.
+    """
 
     key: Hashable
     value: object
     span: Span
+    within: tuple[object, ...]
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +40,7 @@ class Merge:
     inputs: "list[Binding | None]"
     value: object = None
     read_at: Span | None = None
+    read_within: tuple[object, ...] = ()
 
 
 Binding: TypeAlias = Definition | Merge
@@ -149,14 +154,17 @@ def _webs(reads: Sequence[Merge]) -> list[list[Binding]]:
 
 def _check_one_object(read: Merge, definitions: Sequence[Definition]) -> None:
     """Only numbers have storage. Anything else must be the same on every path."""
-    first = definitions[0].value
-    holds_numbers = isinstance(first, (Value, tuple)) or (isinstance(first, Array) and first.leading)
+    first, within = definitions[0].value, definitions[0].within
+    if len(definitions) == 1 and read.read_within[: len(within)] == within:
+        return
+    holds_numbers = isinstance(first, (Value, tuple)) or (isinstance(first, Array) and first.locate)
     if holds_numbers or any(type(other.value) is not type(first) or other.value != first for other in definitions):
         raise KernelError(
             f"what {read.name} stands for here depends on the path taken, and only a number may",
             read.read_at,
             *(definition.span for definition in definitions[:2]),
-            hint="Use one local per number. To switch between arrays, index one array with an extra axis.",
+            hint=f"To give an array new values, write `{read.name}[:] = ...`. To switch between arrays, index one "
+            "array with an extra axis. For a tuple, use one local per number.",
         )
 
 

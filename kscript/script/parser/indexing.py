@@ -1,20 +1,35 @@
 """Subscripts: cells of arrays, items of tuples, and the shapes in annotations."""
 
 import ast
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-from kscript.errors import KernelError
+from kscript.errors import KernelError, Span
 from kscript.ir import promotion
 from kscript.ir.build import ZERO
 from kscript.ir.dtypes import DType
-from kscript.ir.indexing import from_end, is_data, position
+from kscript.ir.indexing import from_end, is_data
 from kscript.ir.limits import MAX_RANK
-from kscript.ir.nodes import Checked, Compare, Const, Expr, Select
+from kscript.ir.nodes import Checked, Compare, Const, Expr, Load, Select
 from kscript.ir.promotion import Value, literal
 from kscript.script.annotations import ElementType
-from kscript.script.parser import expressions
+from kscript.script.containers import Container as ContainerClass
+from kscript.script.parser import array_calls, arrays, containers, expressions, views
 from kscript.script.parser.context import Context, Region
-from kscript.script.parser.values import Array, ArrayType, as_array, as_constant, as_integer, as_number, describe, weak
+from kscript.script.parser.values import (
+    Array,
+    ArrayType,
+    Cell,
+    Computed,
+    Container,
+    as_array,
+    as_constant,
+    as_integer,
+    as_number,
+    describe,
+    weak,
+)
 
 _MAX_TABLE = 256
 
@@ -53,63 +68,82 @@ def _annotation(context: Context, node: ast.Subscript, dtype: DType) -> ArrayTyp
     return array_type(sizes[0] if whole else tuple(sizes), dtype)
 
 
-def _position(context: Context, array: Array, thing: object, node: ast.expr) -> Expr:
-    """The index on the array's next axis. One that comes from data is checked as the kernel runs."""
-    try:
-        index = as_integer(thing, "an index")
-    except KernelError as error:
-        context.locate(error, node)
-        raise
-    return position(index, array.shape[0], f"axis {len(array.leading)} of {array.buffer.name}", context.span(node))
-
-
-def _index(context: Context, array: Array, node: ast.Subscript) -> Array:
-    nodes = [element for element in _elements(node) if not _is_ellipsis(element) or array.shape]
+def _parts(context: Context, node: ast.Subscript) -> tuple[list[object], list[Span]]:
+    """What stands between the brackets, and where."""
+    nodes = _elements(node)
     things = expressions.evaluate_all(context, nodes)
-    if len(things) == 1 and isinstance(things[0], tuple):
+    if len(things) == 1 and isinstance(things[0], tuple) and not isinstance(node.slice, ast.List):
         things = list(things[0])
-    if len(things) > len(array.shape):
-        name, rank = array.buffer.name, len(array.buffer.shape)
-        raise KernelError(
-            f"{name} has rank {rank}, but here it gets {len(array.leading) + len(things)} indices",
-            hint="" if rank else f"Its one cell is {name}[()].",
-        )
-    for axis, thing in enumerate(things):
-        index = _position(context, array, thing, nodes[axis] if len(nodes) == len(things) else node)
-        array = Array(array.buffer, (*array.leading, index))
-    return array
+    return things, list(map(context.span, nodes if len(nodes) == len(things) else [node] * len(things)))
 
 
-def _is_ellipsis(node: ast.expr) -> bool:
-    return isinstance(node, ast.Constant) and node.value is ...
+def _is_chooser(things: Sequence[object]) -> bool:
+    return len(things) == 1 and (arrays.is_array(things[0]) or isinstance(things[0], (tuple, Container)))
 
 
-def cell(context: Context, node: ast.expr) -> Array:
-    """The one element that `node` names."""
+def _part_of(
+    context: Context, array: Array, things: Sequence[object], spans: Sequence[Span], span: Span
+) -> Array | Load:
+    if len(things) != len(array.shape) or not all(isinstance(thing, Value) for thing in things):
+        view = views.subview(context, array, things, spans)
+        return view if view.shape else view.load((), span)
+    indices = []
+    for axis, (thing, where) in enumerate(zip(things, spans, strict=True)):
+        try:
+            indices.append(views.checked_index(context, array, axis, as_integer(thing, "an index"), where))
+        except KernelError as error:
+            error.spans = error.spans or (where,)
+            raise
+    return array.load(tuple(indices), span)
+
+
+def row(array: Array, index: Expr, span: Span) -> Array | Value:
+    """`array[index]`, where the index is known to be in range."""
+    if len(array.shape) == 1:
+        return Value(array.load((index,), span))
+    partial = frozenset(axis - 1 for axis in array.partial)
+    return replace(array, shape=array.shape[1:], partial=partial, locate=lambda rest: array.places((index, *rest)))
+
+
+def target(context: Context, node: ast.Subscript) -> Cell | Array | tuple[Array | Container, object]:
+    """What an assignment to `node` writes: a cell, a view, or else an owner and a key or a mask."""
     try:
-        if not isinstance(node, ast.Subscript):
-            raise KernelError("an element of an array is needed here, such as A[i, j]")
-        array = _index(context, as_array(expressions.evaluate(context, node.value)), node)
-        if array.shape:
-            raise KernelError(
-                f"{array.buffer.name} has rank {len(array.buffer.shape)}, but gets {len(array.leading)} indices",
-                hint="Index every axis, in loops: a kernel writes one element at a time.",
-            )
-        return array
+        owner = expressions.evaluate(context, node.value)
+        if isinstance(owner, Container):
+            return owner, expressions.evaluate(context, node.slice)
+        if isinstance(owner, tuple):
+            raise KernelError("a tuple cannot be changed", hint="Make it with np.array(...) or ks.List(...).")
+        context.check_writable(array := as_array(owner))
+        things, spans = _parts(context, node)
+        if _is_chooser(things):
+            return array, things[0]
+        part = context.evaluated[context.frame.path, node] = _part_of(context, array, things, spans, context.span(node))
+        return Cell(part) if isinstance(part, Load) else part
     except KernelError as error:
         context.locate(error, node)
         raise
 
 
-def _look_up(context: Context, table: tuple[object, ...], index: Expr, node: ast.Subscript) -> Value:
-    """An item of a tuple of numbers, at an index that is known only as the kernel runs."""
-    if not 0 < len(table) <= _MAX_TABLE:
+def cell(context: Context, node: ast.expr) -> Load:
+    """The one element that `node` names."""
+    place = target(context, node) if isinstance(node, ast.Subscript) else None
+    if not isinstance(place, Cell):
+        raise context.error("an element of an array is needed here, such as A[i, j]", node)
+    return place.load
+
+
+def look_up(context: Context, table: object, index: Expr, node: ast.expr) -> object:
+    """An item of a tuple, at an index that is known only as the kernel runs."""
+    if not isinstance(table, tuple) or not 0 < len(table) <= _MAX_TABLE:
         raise KernelError(
             f"only a tuple of 1 to {_MAX_TABLE} numbers can be indexed by a variable", hint="Pass it as an array."
         )
-    items = [as_number(item) for item in table]
+    if all(isinstance(item, tuple) and len(item) == len(table[0]) for item in table):
+        return tuple(look_up(context, column, index, node) for column in zip(*table, strict=True))
+    items, size = [as_number(item) for item in table], Const(len(table))
     dtype, is_weak = promotion.join(items)
-    index = Checked(index, Const(len(table)), is_data(index), ast.unparse(node.value), context.span(node.slice))
+    if not context.known.is_within(index, size):
+        index = Checked(index, size, is_data(index), "a tuple", context.span(node))
     # The first comparison is evaluated whatever the index, so even a table of one item checks it.
     chosen = promotion.coerce(items[-1], dtype)
     for place in reversed(range(max(len(items) - 1, 1))):
@@ -128,7 +162,7 @@ def _item(context: Context, items: tuple[object, ...], node: ast.Subscript) -> o
     assert isinstance(settled, tuple)
     index = as_integer(thing, "an index")
     if not isinstance(index, Const):
-        return _look_up(context, settled, index, node)
+        return look_up(context, settled, index, node)
     if not -len(items) <= index.value < len(items):
         raise KernelError(f"index {index.value} is out of range: {ast.unparse(node.value)} has {len(items)} items")
     return settled[int(index.value)]
@@ -137,9 +171,20 @@ def _item(context: Context, items: tuple[object, ...], node: ast.Subscript) -> o
 def subscript(context: Context, node: ast.Subscript) -> object:
     owner = expressions.evaluate(context, node.value)
     match owner:
-        case Array():
-            part = _index(context, owner, node)
-            return part if part.shape else Value(part.load(context.span(node)))
+        case Array() | Computed():
+            array = as_array(context.settle(owner, "indexed"))
+            things, spans = _parts(context, node)
+            if _is_chooser(things):
+                return array_calls.pick(context, node, array, things[0])
+            part = _part_of(context, array, things, spans, context.span(node))
+            return Value(part) if isinstance(part, Load) else part
+        case Container(part=""):
+            return containers.get(context, node, owner, expressions.evaluate(context, node.slice))
+        case type() if issubclass(owner, ContainerClass):
+            try:
+                return owner.__class_getitem__(expressions.evaluate(context, node.slice))
+            except TypeError as error:
+                raise KernelError(str(error)) from None
         case ElementType():
             return _annotation(context, node, owner.element)
         case tuple():
@@ -150,7 +195,9 @@ def subscript(context: Context, node: ast.Subscript) -> object:
             if not isinstance(key, (str, int)) or key not in owner:
                 raise KernelError(f"this is not a constant key of {ast.unparse(node.value)}")
             return expressions.lift(context, owner[key])
-    raise KernelError(f"only arrays and tuples can be indexed, but {ast.unparse(node.value)} is {describe(owner)}")
+    raise KernelError(
+        f"only arrays, tuples, lists and dicts can be indexed, but {ast.unparse(node.value)} is {describe(owner)}"
+    )
 
 
 def _stretch(context: Context, node: ast.expr, size: Expr) -> tuple[Expr, Expr]:
@@ -169,7 +216,7 @@ def region(context: Context, node: ast.expr) -> Region:
     """`A[vi, 0:K]` in `ks.reads` or `ks.writes`. Axes that are left out are taken whole."""
     owner, elements = (node.value, _elements(node)) if isinstance(node, ast.Subscript) else (node, [])
     array = expressions.evaluate(context, owner)
-    if not isinstance(array, Array) or array.leading or len(elements) > len(array.shape):
+    if not isinstance(array, Array) or array.locate or len(elements) > len(array.shape):
         raise context.error("a region is an array with at most one index or slice per axis, such as A[vi, 0:K]", node)
     given = [_stretch(context, element, size) for element, size in zip(elements, array.shape, strict=False)]
     return array.buffer, (*given, *((ZERO, size) for size in array.shape[len(given) :])), context.span(node)

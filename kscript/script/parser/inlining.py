@@ -38,11 +38,12 @@ from kscript.ir.traverse import (
     substitute,
     substitution,
     variables,
+    written_buffers,
 )
 from kscript.script.functions import inline
 from kscript.script.parser import calls, signature, statements, temporaries
 from kscript.script.parser.context import Context, Frame
-from kscript.script.parser.values import Array, as_number, describe, weak
+from kscript.script.parser.values import Array, Computed, Container, as_number, describe, weak, whole
 from kscript.script.source import Source
 
 _MAX_REPEATED_NODES = 12  # an argument that a one-expression helper uses twice is stored if it is larger
@@ -110,13 +111,18 @@ def _uses_in_only_expression(source: Source) -> Counter[str] | None:
     return None
 
 
-def _call_helper(context: Context, node: ast.Call, source: Source) -> object:
+def _bind_source(context: Context, node: ast.Call, source: Source) -> dict[str, object]:
     formals = signature.formals(source)
     slots = [(formal.node.arg, formal.keyword_only, formal.default is not None) for formal in formals]
     given = _bind(source.name, slots, context, node)
     for formal in formals:
         if formal.node.arg not in given:
             given[formal.node.arg] = signature.default_of(context, source, context.frame.sizes, formal)
+    return given
+
+
+def _call_helper(context: Context, node: ast.Call, source: Source) -> object:
+    given = _bind_source(context, node, source)
     key, uses = context.key(node), _uses_in_only_expression(source)
     repeated = set()
     if uses is not None and key not in context.eager:
@@ -158,7 +164,7 @@ def _check(context: Context, node: ast.Call, condition: Compare, message: str) -
         return
     outcome = promotion.compare(condition.op, weak(condition.left), weak(condition.right)).constant
     if outcome is None:
-        context.require(Assert(condition, message, "value", span=context.span(node)))
+        context.require_of_shapes(Assert(condition, message, "value", span=context.span(node)))
     elif not outcome:
         raise KernelError(message)
 
@@ -191,33 +197,39 @@ def _match_shapes(
     return known
 
 
-def _kernel_arguments(
-    context: Context, node: ast.Call, name: str, params: Sequence[Param]
-) -> tuple[dict[str, object], dict[Var, Expr]]:
-    given = _bind(
-        name, [(param.name, param.keyword_only, param.default is not None) for param in params], context, node
-    )
+def _type_arguments(
+    context: Context, node: ast.Call, name: str, params: Sequence[Param], given: dict[str, object]
+) -> dict[Var, Expr]:
+    """Check and convert what is `given` for a kernel's parameters, and work out its sizes."""
     arrays = []
     for param in params:
         thing, wanted = given.get(param.name), param.value
+        if isinstance(thing, Computed):
+            thing = given[param.name] = context.settle(thing, param.name)
         if isinstance(wanted, Var):
             value = Value(param.default) if param.default and param.name not in given else as_number(thing)
             if value.dtype.is_float and not wanted.dtype.is_float:
                 raise KernelError(f"{name} takes {param.name} as {wanted.dtype}, but gets a {value.dtype}")
             given[param.name] = promotion.cast(value, wanted.dtype, param.weak)
-        elif isinstance(thing, Array) and (thing.buffer.dtype, len(thing.shape)) == (wanted.dtype, len(wanted.shape)):
+        elif wanted.container:
+            if not isinstance(thing, Container) or thing.is_dict != (wanted.container.key is not None):
+                raise KernelError(f"{name} takes {param.name} as a {wanted.container}, but gets {describe(thing)}")
+        elif isinstance(thing, Array) and (thing.dtype, len(thing.shape)) == (wanted.dtype, len(wanted.shape)):
             arrays.append((wanted, thing))
         else:
-            got = describe(thing) + (f" of {thing.buffer.dtype}" if isinstance(thing, Array) else "")
+            got = describe(thing) + (f" of {thing.dtype}" if isinstance(thing, Array) else "")
             raise KernelError(
                 f"{name} takes {param.name} as an array of rank {len(wanted.shape)} of {wanted.dtype}, but gets {got}"
             )
-    return given, _match_shapes(context, node, name, arrays)
+    return _match_shapes(context, node, name, arrays)
 
 
 def _call_source(context: Context, node: ast.Call, source: Source) -> object:
+    """A parameter without an annotation takes whatever it is given, as a helper's does."""
     own_sizes: dict[str, Expr] = {}
-    given, known = _kernel_arguments(context, node, source.name, signature.parameters(context, source, own_sizes))
+    given = _bind_source(context, node, source)
+    params = context.callees[(*context.frame.path, node)] = signature.parameters(context, source, own_sizes)
+    known = _type_arguments(context, node, source.name, params, given)
     sizes = {name: substitution(known)(size) for name, size in own_sizes.items()}
     return _run(context, node, _enter(context, node, source, sizes), given, set())
 
@@ -243,7 +255,11 @@ def _with_fresh_names(stmt: Stmt) -> Stmt:
 
 def _call_function(context: Context, node: ast.Call, function: Function) -> object:
     """Write out a kernel that has no source: one made by formula, or by a schedule."""
-    given, known = _kernel_arguments(context, node, function.name, function.params)
+    if function.handed_back or any(getattr(param.value, "container", None) for param in function.params):
+        raise KernelError(f"{function.name} has no source, so it can be called here only if it works on arrays alone")
+    slots = [(param.name, param.keyword_only, param.default is not None) for param in function.params]
+    given = _bind(function.name, slots, context, node)
+    known = _type_arguments(context, node, function.name, function.params, given)
     arrays: dict[Buffer, Array] = {}
     for param in function.params:
         thing = context.settle(given[param.name], param.name, context.span(node))
@@ -251,6 +267,8 @@ def _call_function(context: Context, node: ast.Call, function: Function) -> obje
             known[param.value] = as_number(thing).expr
         elif isinstance(thing, Array):
             arrays[param.value] = thing
+            if param.value in written_buffers(function.body):
+                context.check_writable(thing)
     if context.reads_memory(*(value for value in known.values() if not value.dtype.is_float)):
         raise KernelError(f"{function.name} has no source, so its sizes and integers cannot come from data")
     in_caller = substitution(known)
@@ -265,13 +283,13 @@ def _call_function(context: Context, node: ast.Call, function: Function) -> obje
 
     def redirect(cell: Load) -> Load:
         array = arrays.get(cell.buffer)
-        return Load(array.buffer, (*array.leading, *cell.indices), cell.span) if array else cell
+        return array.load(cell.indices, cell.span) if array else cell
 
     body = replace_buffers(substitute(rewrite_statements(function.body, _with_fresh_names), known), own)
     context.spend(len(find(object, body)))
     context.body += rewrite_accesses(body, redirect)
     results = tuple(
-        Value(Load(own[result.buffer], ()), result.weak) if result.scalar else Array(own[result.buffer])
+        Value(Load(own[result.buffer], ()), result.weak) if result.scalar else whole(own[result.buffer])
         for result in function.results
     )
     return results if function.returns_tuple else next(iter(results), None)

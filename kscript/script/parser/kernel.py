@@ -1,21 +1,22 @@
 """A whole kernel: its parameters, its body, translated until the types of its locals settle, and its results."""
 
-import ast
 from collections.abc import Hashable
 
 from kscript.analysis.declarations import check_declared
 from kscript.analysis.normalize import normalize
 from kscript.errors import KernelError
-from kscript.ir import promotion
 from kscript.ir.limits import deep_recursion
-from kscript.ir.nodes import Allocate, Buffer, Function, Load, Param, Result, Store
+from kscript.ir.names import Names
+from kscript.ir.nodes import Allocate, Function, Param, Var
 from kscript.ir.promotion import Value
-from kscript.ir.traverse import find, has_fixed_shape
+from kscript.ir.traverse import find
 from kscript.script.parser import signature, statements
 from kscript.script.parser.context import Context
+from kscript.script.parser.elements import Elements
 from kscript.script.parser.flow import Plan, make_plan, same_plan
 from kscript.script.parser.placement import place_allocations
-from kscript.script.parser.values import Array, describe
+from kscript.script.parser.results import Results
+from kscript.script.parser.values import Container, whole
 from kscript.script.source import Source
 
 _MAX_PASSES = 32
@@ -23,69 +24,33 @@ _MAX_PASSES = 32
 
 def _bind_parameters(context: Context, source: Source) -> list[Param]:
     params = signature.parameters(context, source, context.frame.sizes)
+    context.parameter_names = Names(param.name for param in params)
     for formal, param in zip(signature.formals(source), params, strict=True):
-        if isinstance(param.value, Buffer):
-            context.parameters.add(param.value)
-            context.define(param.name, formal.node, Array(param.value))
+        value = param.value
+        if isinstance(value, Var):
+            context.define(param.name, formal.node, Value(value, param.weak))
+        elif value.container:
+            context.define(param.name, formal.node, Container(value, context.elements.key_if_open(source, param.name)))
         else:
-            context.define(param.name, formal.node, Value(param.value, param.weak))
+            context.parameters.add(value)
+            context.define(param.name, formal.node, whole(value))
     return params
-
-
-def _result(context: Context, thing: object, taken: list[Buffer], node: ast.stmt) -> Result:
-    if isinstance(thing, Value):
-        expr = promotion.concrete(thing)
-        if (
-            isinstance(expr, Load)
-            and not expr.indices
-            and expr.buffer in context.temporaries
-            and expr.buffer not in taken
-        ):
-            return Result(expr.buffer, scalar=True, weak=thing.weak)
-        buffer = Buffer("result", expr.dtype, ())
-        context.emit(Store(buffer, (), expr, context.span(node)))
-        return Result(buffer, scalar=True, weak=thing.weak)
-    if not isinstance(thing, Array):
-        raise KernelError(f"a kernel returns temporaries and numbers, or a tuple of them, but not {describe(thing)}")
-    name = thing.buffer.name
-    if thing.buffer in context.parameters:
-        hint = "Leave the return out: the caller's array is written in place."
-        raise KernelError(f"{name} is a parameter, and a kernel returns only arrays that it makes", hint=hint)
-    if thing.leading or thing.buffer in taken:
-        raise KernelError(f"{name} can be returned only once, and only whole", hint="Copy it into a new temporary.")
-    if not has_fixed_shape(thing.buffer):
-        raise KernelError(
-            f"{name} is returned, so its shape must be known at the call, but it depends on data or loops",
-            hint="Make it as large as it may get, and return the count beside it.",
-        )
-    if thing.buffer.scope != "global" or thing.buffer.alignments:
-        raise KernelError(f"{name} is returned, so it cannot have a scope or an alignment")
-    return Result(thing.buffer)
-
-
-def _results(context: Context, returned: object, source: Source) -> list[Result]:
-    results: list[Result] = []
-    node = source.tree.body[-1]
-    for thing in returned if isinstance(returned, tuple) else [] if returned is None else [returned]:
-        try:
-            results.append(_result(context, thing, [result.buffer for result in results], node))
-        except KernelError as error:
-            context.locate(error, node)
-            raise
-    return results
 
 
 def translate(source: Source) -> tuple[Context, list[Param], object]:
     plan: Plan = {}
     eager: set[Hashable] = set()
+    elements = Elements({})
     for _ in range(_MAX_PASSES):
-        context = Context(source, plan, set(eager))
+        context = Context(source, plan, set(eager), elements)
         params = _bind_parameters(context, source)
         returned = statements.function_body(context)
-        plan, settled = make_plan(context.merges_read), context.eager == eager
-        if settled and same_plan(plan, context.plan):
+        plan, found = make_plan(context.merges_read), elements.found()
+        if context.eager == eager and found == elements.earlier and same_plan(plan, context.plan):
+            if elements.mismatch:
+                raise elements.mismatch
             return context, params, returned
-        eager = context.eager
+        eager, elements = context.eager, Elements(found)
     raise KernelError(
         f"the types of the locals of {source.name} keep changing",
         source.span(source.tree),
@@ -97,13 +62,16 @@ def _assemble(source: Source, fastmath: bool, auto: bool) -> Function:
     context, params, returned = translate(source)
     for block, reads, writes in context.declarations:
         check_declared(block, reads, writes)
-    results = _results(context, returned, source)
+    outputs = Results(context, [param.value for param in params], source.tree.body[-1])
+    for thing in returned if isinstance(returned, tuple) else [] if returned is None else [returned]:
+        outputs.add(thing)
+    results = outputs.allocated
     returned_buffers = {result.buffer for result in results}
     made = {allocation.buffer for allocation in find(Allocate, context.body) if not allocation.body}
     body = tuple(context.body)
     return Function(
         source.name,
-        tuple(params),
+        (*params, *(Param(handle, made=True) for handle in context.made)),
         place_allocations(body, (context.scalars | made) - returned_buffers) if context.scalars or made else body,
         tuple(buffer for buffer in context.temporaries if buffer not in returned_buffers),
         tuple(results),
@@ -111,6 +79,7 @@ def _assemble(source: Source, fastmath: bool, auto: bool) -> Function:
         tuple(context.requires),
         fastmath,
         auto,
+        tuple(outputs.handed_back),
     )
 
 

@@ -1,20 +1,43 @@
 """Loops, and the jumps in them."""
 
 import ast
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from typing import Any
+
+import numpy as np
 
 from kscript.errors import KernelError
 from kscript.ir import promotion
 from kscript.ir.build import ONE, TRUE, ZERO, is_const, negate
-from kscript.ir.nodes import Assert, Body, Compare, Const, Expr, For, If, Jump, LoopKind, Unravel, Var, While
+from kscript.ir.dtypes import INT64
+from kscript.ir.nodes import (
+    Assert,
+    Binary,
+    Body,
+    Compare,
+    Const,
+    Expr,
+    For,
+    If,
+    Jump,
+    Load,
+    LoopKind,
+    Stmt,
+    Store,
+    Unravel,
+    Var,
+    While,
+)
 from kscript.ir.promotion import Operator
 from kscript.script import functions
-from kscript.script.parser import assignments, calls, expressions, statements
+from kscript.script.parser import assignments, calls, expressions, sequences, statements
 from kscript.script.parser.context import Context, OpenBlock, OpenLoop
 from kscript.script.parser.flow import Merge, Scope, assigned_names, merge_scopes
 from kscript.script.parser.jumps import resolve_jumps
+from kscript.script.parser.sequences import Items
 from kscript.script.parser.values import as_integer, as_text, weak
 
 _THREAD_AXES = [f"{group}.{axis}" for group in ("blockIdx", "threadIdx", "vthread") for axis in "xyz"]
@@ -38,6 +61,7 @@ class _Iteration:
 
     counters: tuple[_Counter, ...]
     index: Expr | None = None
+    as_tuple: bool = False
 
 
 def _compute(op: Operator, left: Expr, right: Expr) -> Expr:
@@ -69,7 +93,7 @@ def _bounds(args: Sequence[object]) -> list[Expr]:
     return [as_integer(arg, "a loop's bound") for arg in args]
 
 
-def _once(context: Context, node: ast.Call, bound: Expr, name: str) -> Expr:
+def _once(context: Context, node: ast.expr, bound: Expr, name: str) -> Expr:
     return context.settle_number(weak(bound), name, context.span(node)).expr
 
 
@@ -116,20 +140,14 @@ def _unravel(context: Context, node: ast.Call, index: object, /, *extents: objec
     return _Iteration(tuple(_Counter(ZERO, extent) for extent in bounds[1:]), bounds[0])
 
 
-def _reversed(context: Context, node: ast.Call) -> _Iteration:
-    if len(node.args) != 1 or not _calls(context, node.args[0], range):
-        raise KernelError("in a kernel, reversed takes a range")
-    (counter,) = _iteration(context, node.args[0]).counters
-    stop = _once(context, node, counter.stop, "stop")
-    last = _compute("sub", stop, ONE)
-    if counter.first is None:
-        return _Iteration((_Counter(ZERO, _compute("sub", stop, counter.start), first=last, step=Const(-1)),))
-    backwards = promotion.negative(weak(counter.step)).expr
-    return _Iteration((_Counter(ZERO, stop, first=_stepped(counter.first, counter.step, last), step=backwards),))
+def _ndindex(context: Context, node: ast.Call, first: object, /, *others: object) -> _Iteration:
+    extents = first if isinstance(first, tuple) and first and not others else (first, *others)
+    return replace(_grid(context, node, *extents), as_tuple=True)
 
 
 _ITERATORS: dict[int, Callable[..., _Iteration]] = {
     id(range): _range,
+    id(np.ndindex): _ndindex,
     id(functions.grid): _grid,
     id(functions.parallel): partial(_marked, LoopKind.PARALLEL),
     id(functions.vectorized): partial(_marked, LoopKind.VECTORIZED),
@@ -139,26 +157,44 @@ _ITERATORS: dict[int, Callable[..., _Iteration]] = {
 }
 
 
+def _counting_function(callee: object) -> Callable[..., _Iteration] | None:
+    """Numba's prange is a range here, since the automatic schedule finds the loops that can run in parallel."""
+    is_prange = isinstance(callee, type) and (callee.__name__, callee.__module__.split(".")[0]) == ("prange", "numba")
+    return _ITERATORS.get(id(range if is_prange else callee))
+
+
 def is_iterator(callee: object) -> bool:
-    return id(callee) in _ITERATORS
+    return _counting_function(callee) is not None or id(callee) in sequences.COMBINATORS
 
 
-def _calls(context: Context, node: ast.expr, function: object) -> bool:
-    return isinstance(node, ast.Call) and expressions.evaluate(context, node.func) is function
+def _as_items(context: Context, node: ast.expr) -> object:
+    """An argument of enumerate, zip or reversed."""
+    iteration = _iterable(context, node)
+    if not isinstance(iteration, _Iteration):
+        return iteration
+    counter, *others = iteration.counters
+    if others or iteration.index is not None or iteration.as_tuple or counter.kind is not LoopKind.SERIAL:
+        raise context.error("this kind of loop cannot be enumerated, zipped or reversed", node, hint="Use range.")
+    first = _once(context, node, counter.first or counter.start, "start")
+    count = counter.stop if counter.first else _compute("sub", counter.stop, first)
+    return Items(count, lambda position: weak(_stepped(first, counter.step, position)))
 
 
-def _iteration(context: Context, node: ast.expr) -> _Iteration:
+def _iterable(context: Context, node: ast.expr) -> object:
     try:
-        if isinstance(node, ast.Call):
-            callee = expressions.evaluate(context, node.func)
-            if is_iterator(callee):
-                iteration: _Iteration = calls.apply(_ITERATORS[id(callee)], context, node)
-                return iteration
-            if callee is reversed:
-                return _reversed(context, node)
-        raise KernelError(
-            "a for loop runs over range, ks.grid, ks.parallel, ks.vectorized, ks.unroll or ks.thread_binding",
-            hint="Count the positions and index: `for i in range(len(x)):`, then x[i].",
+        named = isinstance(node, ast.Call) and isinstance(node.func, (ast.Name, ast.Attribute))
+        with context.nested():
+            callee = expressions.evaluate(context, node.func) if isinstance(node, ast.Call) and named else None
+        if not isinstance(node, ast.Call) or not is_iterator(callee):
+            return expressions.evaluate(context, node)
+        if counting := _counting_function(callee):
+            return calls.apply(counting, context, node)
+        given = context.in_order([partial(_as_items, context, arg) for arg in node.args])
+        return calls.apply(
+            sequences.COMBINATORS[id(callee)],
+            context,
+            ast.copy_location(ast.Call(node.func, [], node.keywords), node),
+            *given,
         )
     except KernelError as error:
         context.locate(error, node)
@@ -206,10 +242,16 @@ class _LoopFlow:
             context.emit(part)
 
 
-def _loop_variables(context: Context, target: ast.expr, count: int) -> list[ast.Name]:
-    elements = target.elts if isinstance(target, (ast.Tuple, ast.List)) else [target]
-    names = [element for element in elements if isinstance(element, ast.Name)]
-    if len(names) != len(elements) or len(names) != count or (count == 1 and names[0] is not target):
+def _variable_names(context: Context, target: ast.expr, iteration: _Iteration) -> list[str]:
+    count, elements = len(iteration.counters), target.elts if isinstance(target, (ast.Tuple, ast.List)) else [target]
+    if iteration.as_tuple and isinstance(target, ast.Name):
+        return [f"{target.id}{axis}" for axis in range(count)]
+    names = [element.id for element in elements if isinstance(element, ast.Name)]
+    if (
+        len(names) != len(elements)
+        or len(names) != count
+        or (elements[0] is target) != (count == 1 and not iteration.as_tuple)
+    ):
         raise context.error(f"this loop needs {count} plain name{'s' * (count > 1)} before `in`", target)
     return names
 
@@ -219,25 +261,87 @@ def _always_runs(counter: _Counter) -> bool:
     return isinstance(start, Const) and isinstance(stop, Const) and start.value < stop.value
 
 
+@contextmanager
+def _each(context: Context, node: ast.expr, items: Items, name: str, nest: list[Stmt]) -> Iterator[object]:
+    """Gives the item of the iteration whose statements are emitted meanwhile, and adds the loop to `nest`."""
+    span = context.span(node)
+    if not items.may_stop and items.length is not None:
+        var = Var(name)
+        context.bounds[var] = ZERO, items.length
+        with context.known.assuming((var, ZERO, items.length)), context.nested() as body:
+            yield items.item(var)
+        nest.append(For(var, ZERO, items.length, tuple(body), span=span))
+        return
+    count = Load(context.new_scalar("count", INT64), ())
+    more = TRUE if items.length is None else Compare("lt", count, _once(context, node, items.length, "length"))
+    context.emit(Store(count.buffer, (), ZERO))
+    with context.nested() as body:
+        position = _once(context, node, count, name)
+        context.emit(Store(count.buffer, (), Binary("add", count, ONE)))
+        yield items.item(position)
+    nest.append(While(more, tuple(body), span))
+
+
+def for_each(context: Context, node: ast.expr, things: object, use: Callable[[Any], None]) -> None:
+    """A loop that the source does not spell out."""
+    nest: list[Stmt] = []
+    with _each(context, node, sequences.items_of(context, node, things), "i", nest) as item:
+        use(item)
+    context.emit(*nest)
+
+
+def _over_items(context: Context, stmt: ast.For, items: Items) -> None:
+    first = stmt.target.elts[0] if isinstance(stmt.target, ast.Tuple) and stmt.target.elts else None
+    counts = isinstance(stmt.iter, ast.Call) and getattr(stmt.iter.func, "id", "") == "enumerate"
+    flow = _LoopFlow(context, stmt)
+    nest: list[Stmt] = []
+    with _each(context, stmt.iter, items, first.id if counts and isinstance(first, ast.Name) else "i", nest) as item:
+        assignments.assign(context, stmt.target, item)
+        ends = flow.body()
+    if flow.loop.stores:
+        raise KernelError("ks.store_at belongs in a loop over a range")
+    runs = not items.may_stop and items.length is not None and _always_runs(_Counter(ZERO, items.length))
+    flow.finish(tuple(nest), ends if runs else [flow.head], 1)
+
+
 def for_loop(context: Context, stmt: ast.For) -> None:
-    iteration = _iteration(context, stmt.iter)
+    iteration = _iterable(context, stmt.iter)
+    if isinstance(iteration, _Iteration):
+        _over_counters(context, stmt, iteration)
+        return
+    try:
+        items = sequences.items_of(context, stmt.iter, iteration)
+    except KernelError as error:
+        context.locate(error, stmt.iter)
+        raise
+    _over_items(context, stmt, items)
+
+
+def _over_counters(context: Context, stmt: ast.For, iteration: _Iteration) -> None:
     counters, span = iteration.counters, context.span(stmt.iter)
-    names = _loop_variables(context, stmt.target, len(counters))
-    variables = tuple(Var(name.id) for name in names)
+    variables = tuple(map(Var, _variable_names(context, stmt.target, iteration)))
+    ranges = [(var, counter.start, counter.stop) for var, counter in zip(variables, counters, strict=True)]
     plain = iteration.index is None and counters[0].kind in (LoopKind.SERIAL, LoopKind.UNROLLED)
     assert isinstance(stmt.iter, ast.Call)
     flow = _LoopFlow(context, stmt, "" if plain else ast.unparse(stmt.iter.func))
-    with context.nested(len(counters)) as body:
-        for name, var, counter in zip(names, variables, counters, strict=True):
-            context.bounds[var] = counter.start, counter.stop
-            value = var if counter.first is None else _stepped(counter.first, counter.step, var)
-            assignments.assign(context, name, weak(value))
+    context.bounds.update({var: (start, stop) for var, start, stop in ranges})
+    with context.known.assuming(*ranges), context.nested(len(counters)) as body:
+        values = tuple(
+            weak(var if counter.first is None else _stepped(counter.first, counter.step, var))
+            for var, counter in zip(variables, counters, strict=True)
+        )
+        assignments.assign(context, stmt.target, values if values[1:] or iteration.as_tuple else values[0])
         ends = flow.body()
 
     def wrap(inner: Body, level: tuple[Var, _Counter]) -> Body:
         var, counter = level
-        stores = tuple(flow.loop.stores) if var is variables[-1] else ()
-        return (For(var, counter.start, counter.stop, inner, counter.kind, counter.thread_axis, stores, span=span),)
+        loop, marks = (
+            For(var, counter.start, counter.stop, inner, counter.kind, counter.thread_axis, span=span),
+            flow.loop,
+        )
+        if var is variables[-1]:
+            loop = replace(loop, stores=tuple(marks.stores), stages=marks.stages, intrinsic=marks.intrinsic)
+        return (loop,)
 
     if iteration.index is None:
         nest = reduce(wrap, reversed(list(zip(variables, counters, strict=True))), tuple(body))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from kscript.errors import KernelError
 
-_LOOP_INSTEAD = "Write a for loop that fills a temporary or updates a local."
+_LOOP_INSTEAD = "Write a for loop that fills an array, appends to a list or updates a local."
 _HELPER_INSTEAD = "Define it outside the kernel, with def and @ks.inline."
 _IMPORT_INSTEAD = "Import it outside the kernel."
 _OUTER_INSTEAD = "Outer names are constants. Return the value, or write it into an array."
@@ -19,15 +19,16 @@ _UNSUPPORTED: dict[type[ast.AST], tuple[str, str]] = {
     ast.GeneratorExp: ("a generator", _LOOP_INSTEAD),
     ast.Lambda: ("a lambda", _HELPER_INSTEAD),
     ast.ClassDef: ("a class", "Keep its fields in locals or arrays."),
-    ast.Dict: ("a dict", "Use an array that the keys index."),
-    ast.Set: ("a set", "Use a tuple, or an array of bools."),
+    ast.Set: ("a set", "Use a tuple, a ks.Dict or an array of bools."),
     ast.Global: ("global", _OUTER_INSTEAD),
     ast.Nonlocal: ("nonlocal", _OUTER_INSTEAD),
-    ast.Delete: ("del", "Leave it out: temporaries are freed after their last use."),
+    ast.Delete: (
+        "del, except on an item of a list or a dict",
+        "Leave it out: temporaries are freed after their last use.",
+    ),
     ast.Match: ("match", "Write if and elif."),
     ast.NamedExpr: ("`:=`", "Assign in a statement of its own."),
     ast.JoinedStr: ("an f-string", "Use a plain string."),
-    ast.Slice: ("a slice", "Loop over the range, and index one element at a time."),
     ast.Starred: ("`*` in this place", "Name each element."),
 }
 

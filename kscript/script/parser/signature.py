@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kscript.errors import KernelError
 from kscript.ir import promotion
@@ -11,8 +11,10 @@ from kscript.ir.dtypes import DTYPES
 from kscript.ir.names import Names
 from kscript.ir.nodes import Buffer, Const, Expr, Param, Var
 from kscript.ir.promotion import Value
-from kscript.script.parser import expressions
+from kscript.script.containers import Container, is_container_class
+from kscript.script.parser import containers, expressions
 from kscript.script.parser.context import Context, Frame
+from kscript.script.parser.elements import Elements
 from kscript.script.parser.values import ArrayType, as_scalar_type
 from kscript.script.source import Source
 
@@ -80,11 +82,24 @@ def default_of(context: Context, source: Source, sizes: dict[str, Expr], formal:
         return formal.default and expressions.evaluate(context, formal.default)
 
 
+def _suits(default: object, inferred: object) -> bool:
+    is_scalar = not isinstance(inferred, ArrayType) and not is_container_class(inferred)
+    return is_scalar and isinstance(default, Value) and (default.dtype, default.weak) == as_scalar_type(inferred)
+
+
 def _parameter(context: Context, source: Source, formal: Formal, annotation: object, names: Names) -> Param:
     name = formal.node.arg
-    if annotation is None:
-        hint = f"Annotate it: `{name}: ks.float32[N]` for an array, `{name}: ks.float32` or `{name}: int` for a number."
-        raise KernelError(f"the parameter {name} has no type", hint=hint)
+    if (
+        formal.default
+        and formal.node.annotation is None
+        and not _suits(default_of(context, source, {}, formal), annotation)
+    ):
+        formal = replace(formal, default=None)  # a call that leaves it out has another signature
+    if isinstance(annotation, type) and issubclass(annotation, Container):
+        if formal.default:
+            raise KernelError(f"the parameter {name} is a {annotation.kind}, so it cannot have a default")
+        handle = containers.declare(context, name, annotation.kind, annotation.declared, (source, name)).buffer
+        return Param(handle, keyword_only=formal.keyword_only)
     if isinstance(annotation, ArrayType):
         if formal.default:
             raise KernelError(f"the array parameter {name} cannot have a default")
@@ -103,8 +118,8 @@ def _parameter(context: Context, source: Source, formal: Formal, annotation: obj
 
 
 def parameters(context: Context, source: Source, sizes: dict[str, Expr]) -> list[Param]:
-    """A kernel's parameters. The sizes that their shapes name are added to `sizes`."""
-    found = formals(source)
+    """A kernel's annotated parameters. The sizes that their shapes name are added to `sizes`."""
+    found = [formal for formal in formals(source) if formal.node.annotation or formal.node.arg in source.annotations]
     annotations = [annotation_of(context, source, sizes, formal.node) for formal in found]
     names = Names([*sizes, *(formal.node.arg for formal in found)])
     params = []
@@ -115,3 +130,14 @@ def parameters(context: Context, source: Source, sizes: dict[str, Expr]) -> list
             error.spans = error.spans or (source.span(formal.node),)
             raise
     return params
+
+
+def default_values(source: Source) -> dict[str, object]:
+    """As Python or numpy numbers, even where the source is text that Python never ran."""
+    context, found = Context(source, {}, set(), Elements({})), {}
+    for formal in formals(source):
+        if formal.default:
+            given = found[formal.node.arg] = default_of(context, source, {}, formal)
+            if isinstance(given, Value) and isinstance(given.expr, Const):
+                found[formal.node.arg] = given.expr.value if given.weak else given.dtype.numpy.type(given.expr.value)
+    return found

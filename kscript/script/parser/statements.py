@@ -14,11 +14,14 @@ from kscript.script.parser import assignments, blocks, expressions, loops, refus
 from kscript.script.parser.context import Context, OpenBlock
 from kscript.script.parser.flow import assigned_names, merge_scopes
 from kscript.script.parser.jumps import resolve_jumps
+from kscript.script.parser.values import Computed
 
-_FAILURES: dict[type, Literal["assert", "size", "value"]] = {
+_FAILURES: dict[type, Literal["assert", "size", "value", "key", "runtime"]] = {
     AssertionError: "assert",
     IndexError: "size",
     ValueError: "value",
+    KeyError: "key",
+    RuntimeError: "runtime",
 }
 
 
@@ -64,11 +67,13 @@ def _statement(context: Context, stmt: ast.stmt) -> None:
             _assert(context, stmt)
         case ast.Raise():
             _raise(context, stmt)
+        case ast.Delete():
+            assignments.delete(context, stmt)
         case ast.Pass() | ast.Expr(ast.Constant()):
             pass
         case ast.Expr(value):
             effects = len(context.body)
-            if isinstance(expressions.evaluate(context, value), Value) and len(context.body) == effects:
+            if isinstance(expressions.evaluate(context, value), (Value, Computed)) and len(context.body) == effects:
                 raise KernelError("this value is not used", hint="Assign it to a local or to an element of an array.")
         case _:
             raise refusals.unsupported(stmt)
@@ -84,7 +89,8 @@ def _branch(context: Context, stmt: ast.If) -> None:
     chained = len(stmt.orelse) == 1 and isinstance(stmt.orelse[0], ast.If)
     for side in (stmt.body, stmt.orelse):
         frame.scope, frame.reachable = dict(before), True
-        with context.nested(0 if chained and side is stmt.orelse and context.depth else 1) as body:
+        holds = context.known.assuming(test.expr if side is stmt.body else negate(test.expr))
+        with holds, context.nested(0 if chained and side is stmt.orelse and context.depth else 1) as body:
             translate(context, side)
         bodies.append(tuple(body))
         ends += [frame.scope] if frame.reachable else []
@@ -115,7 +121,7 @@ def _raise(context: Context, stmt: ast.Raise) -> None:
     error, args = (stmt.exc.func, stmt.exc.args) if isinstance(stmt.exc, ast.Call) else (stmt.exc, [])
     kind = error and expressions.evaluate(context, error)
     if not isinstance(kind, type) or kind not in _FAILURES:
-        raise KernelError("a kernel can raise only ValueError, IndexError and AssertionError")
+        raise KernelError("a kernel can raise only ValueError, IndexError, KeyError, RuntimeError and AssertionError")
     context.require(Assert(FALSE, _message(context, args[0]) if args else "", _FAILURES[kind], span=context.span(stmt)))
     context.frame.reachable = False
 

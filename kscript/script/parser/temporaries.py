@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import get_args
 
 import numpy as np
@@ -11,13 +11,23 @@ import numpy as np
 from kscript.errors import KernelError, Span
 from kscript.ir import promotion
 from kscript.ir.build import ZERO
-from kscript.ir.dtypes import FLOAT64
-from kscript.ir.nodes import Allocate, Buffer, Expr, For, Load, Scope, Stmt, Store, Var
+from kscript.ir.dtypes import FLOAT64, DType
+from kscript.ir.nodes import Allocate, Buffer, Const, Expr, For, Load, Scope, Stmt, Store, Var
 from kscript.ir.promotion import Value, literal
 from kscript.script import functions
 from kscript.script.parser import indexing
 from kscript.script.parser.context import Context
-from kscript.script.parser.values import Array, as_array, as_constant, as_element_type, as_number, as_text, weak
+from kscript.script.parser.values import (
+    Array,
+    Computed,
+    as_array,
+    as_constant,
+    as_element_type,
+    as_number,
+    as_text,
+    weak,
+    whole,
+)
 
 
 def _size(context: Context, thing: object, name: str, span: Span) -> Expr:
@@ -36,10 +46,34 @@ def declare(context: Context, buffer: Buffer) -> None:
         context.emit(Allocate(buffer, ()))  # `placement` gives it its body
 
 
-def _buffer(context: Context, node: ast.Call, shape: object, dtype: object) -> Buffer:
+def _buffer(context: Context, node: ast.expr, shape: object, dtype: object) -> Buffer:
     name, span = context.target_names.get(node, ("temporary",))[0], context.span(node)
     sizes = tuple(_size(context, size, name, span) for size in indexing.as_dimensions(shape))
     return Buffer(name, as_element_type(dtype), sizes)
+
+
+def new(context: Context, node: ast.expr, shape: object, dtype: object) -> Array:
+    declare(context, buffer := _buffer(context, node, shape, dtype))
+    return whole(buffer)
+
+
+def _entries(items: object) -> dict[tuple[int, ...], Value]:
+    if not isinstance(items, tuple):
+        return {(): as_number(items)}
+    return {(n, *place): value for n, item in enumerate(items) for place, value in _entries(item).items()}
+
+
+def from_numbers(context: Context, items: tuple[object, ...], dtype: DType | None, name: str, span: Span) -> Array:
+    """`np.array` of numbers in nested tuples."""
+    entries = _entries(items)
+    shape = tuple(n + 1 for n in max(entries, default=(-1,)))
+    if list(entries) != list(np.ndindex(shape)):
+        raise KernelError("the rows of an array must all have one length")
+    dtype = dtype or reduce(promotion.promote, [value.dtype for value in entries.values()] or [FLOAT64])
+    declare(context, buffer := Buffer(name, dtype, tuple(map(Const, shape))))
+    for place, value in entries.items():
+        context.emit(Store(buffer, tuple(map(Const, place)), promotion.coerce(value, dtype), span))
+    return whole(buffer)
 
 
 def _alignment(entry: object, rank: int) -> tuple[int, int, int]:
@@ -67,7 +101,7 @@ def _alloc_buffer(
     alignments = tuple(_alignment(entry, len(buffer.shape)) for entry in entries)
     buffer = replace(buffer, scope=scopes[str(scope)], alignments=alignments)
     declare(context, buffer)
-    return Array(buffer)
+    return whole(buffer)
 
 
 def _filled(context: Context, node: ast.Call, buffer: Buffer, fill: Value | None) -> Array:
@@ -80,7 +114,7 @@ def _filled(context: Context, node: ast.Call, buffer: Buffer, fill: Value | None
         for index, size in zip(reversed(indices), reversed(buffer.shape), strict=True):
             stmt = For(index, ZERO, size, (stmt,), span=span)
         context.emit(stmt)
-    return Array(buffer)
+    return whole(buffer)
 
 
 def _new(fill: Value | None, context: Context, node: ast.Call, /, shape: object, dtype: object = None) -> Array:
@@ -90,9 +124,9 @@ def _new(fill: Value | None, context: Context, node: ast.Call, /, shape: object,
 def _like(
     fill: Value | None, context: Context, node: ast.Call, model: object, /, dtype: object = None, shape: object = None
 ) -> Array:
-    array = as_array(model)
+    array = model if isinstance(model, Computed) else as_array(model)
     shape = tuple(map(weak, array.shape)) if shape is None else shape
-    return _new(fill, context, node, shape, dtype or array.buffer.dtype)
+    return _new(fill, context, node, shape, dtype or array.dtype)
 
 
 def _full(context: Context, node: ast.Call, shape: object, fill_value: object, dtype: object = None) -> Array:

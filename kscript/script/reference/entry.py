@@ -15,20 +15,11 @@ from kscript.ir.printer import expression
 from kscript.ir.traverse import variables
 from kscript.script import functions
 from kscript.script.parser.facts import CallPath, Facts, facts_of
+from kscript.script.parser.signature import default_values
+from kscript.script.reference import containers
 from kscript.script.reference.arithmetic import convert, weakened
 from kscript.script.reference.rewrite import rewritten, widening
 from kscript.script.source import Source
-
-
-def _signature(source: Source, defaults: Mapping[str, Any]) -> inspect.Signature:
-    args, parameter = source.tree.args, inspect.Parameter
-    kinds: list[tuple[ast.arg, Any]] = [
-        (arg, parameter.POSITIONAL_OR_KEYWORD) for arg in (*args.posonlyargs, *args.args)
-    ]
-    kinds += [(arg, parameter.KEYWORD_ONLY) for arg in args.kwonlyargs]
-    return inspect.Signature(
-        [parameter(arg.arg, kind, default=defaults.get(arg.arg, parameter.empty)) for arg, kind in kinds]
-    )
 
 
 def _bound(signature: inspect.Signature, args: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -49,13 +40,15 @@ def _array(buffer: Buffer, given: Any) -> np.ndarray[Any, Any]:
 
 
 def _argument(param: Param, given: Any) -> Any:
+    if isinstance(param.value, Buffer) and param.value.container:
+        return containers.typed(param.value.container, given)
     if isinstance(param.value, Buffer):
         return _array(param.value, given)
     return (weakened if param.weak else convert)(given, param.value.dtype.numpy)
 
 
 def _sizes(params: Sequence[Param], arguments: Mapping[str, Any]) -> dict[str, int]:
-    buffers = [param.value for param in params if isinstance(param.value, Buffer)]
+    buffers = [param.value for param in params if isinstance(param.value, Buffer) and not param.value.container]
     axes = [
         (buffer, *pair) for buffer in buffers for pair in zip(buffer.shape, arguments[buffer.name].shape, strict=True)
     ]
@@ -75,18 +68,18 @@ def _sizes(params: Sequence[Param], arguments: Mapping[str, Any]) -> dict[str, i
 
 def _kernel(source: Source, params: Sequence[Param], facts: Facts, path: CallPath) -> Callable[..., Any]:
     function = rewritten(source, facts, path, partial(_inlined, facts))
-    signature = _signature(source, {param.name: param.default.value for param in params if param.default})
+    signature = source.signature(default_values(source))
 
     def call(*args: Any, **keywords: Any) -> Any:
         given = _bound(signature, args, keywords)
-        arguments = {param.name: _argument(param, given[param.name]) for param in params}
+        arguments = given | {param.name: _argument(param, given[param.name]) for param in params}
         return function(_sizes(params, arguments), *arguments.values())
 
     return call
 
 
 def _helper(source: Source, facts: Facts, path: CallPath) -> Callable[..., Any]:
-    function, signature = rewritten(source, facts, path, partial(_inlined, facts)), _signature(source, source.defaults)
+    function, signature = rewritten(source, facts, path, partial(_inlined, facts)), source.signature(source.defaults)
 
     def call(sizes: Mapping[str, int], /, *args: Any, **keywords: Any) -> Any:
         if len(args) == len(signature.parameters):
@@ -101,7 +94,7 @@ def _inlined(facts: Facts, path: CallPath, callee: Any) -> Callable[..., Any] | 
         return _helper(callee.source, facts, path)
     if not hasattr(type(callee), "py_func"):
         return None
-    call = _kernel(callee.source, callee.function.params, facts, path) if callee.source else callee.py_func
+    call = _kernel(callee.source, facts.callees[path], facts, path) if callee.source else callee.py_func
     return lambda _, /, *args, **keywords: call(*args, **keywords)
 
 
@@ -117,7 +110,7 @@ def python_function(source: Source) -> Callable[..., Any]:
     def py_func(*args: Any, **keywords: Any) -> Any:
         call, widen = prepared()
         with np.errstate(all="ignore"):
-            return widen(call(*args, **keywords))
+            return containers.returned(widen(call(*args, **keywords)))
 
     py_func.__name__ = py_func.__qualname__ = source.name
     return py_func

@@ -58,7 +58,9 @@ def conversion(kind: object) -> Callable[[Value], Value]:
 
 
 def _extreme(pick: Operation, *values: Value) -> Value:
-    return reduce(pick, values[0] if len(values) == 1 and isinstance(values[0], tuple) else values)
+    if len(values) == 1 and not len(values[0]):
+        raise ValueError("this operation has no result on an empty array")
+    return reduce(pick, values[0] if len(values) == 1 else values)
 
 
 def _whole(rounding: Callable[[Value], Value], value: Value) -> Value:
@@ -144,10 +146,17 @@ def _replacements() -> Mapping[int, Callable[..., Value]]:
         np.ones: partial(_new, 1),
         np.ones_like: partial(_new_like, 1),
         np.full: _full,
+        builtins.sum: lambda items: np.sum(np.asarray(items)),
         np.full_like: _full_like,
         builtins.float: lambda x: float(x) if isinstance(x, str) else weakened(x, _FLOAT64),
     }
     return {id(function): replacement for function, replacement in table.items()}
+
+
+def on_arrays(callee: object) -> Callable[..., Value] | None:
+    """The elementwise functions are numpy's own on arrays."""
+    own = (np.where, np.clip, np.round, abs, functions.if_then_else, functions.min, functions.max, functions.pow)
+    return callee if callable(callee) and (isinstance(callee, np.ufunc) or callee in own) else None
 
 
 def replacement(callee: object) -> Callable[..., Value] | None:

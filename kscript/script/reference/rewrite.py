@@ -16,8 +16,9 @@ import numpy as np
 from kscript.ir.scalars import as_dtype
 from kscript.script import annotations, functions
 from kscript.script.annotations import ElementType, SizeExpr
-from kscript.script.parser.facts import ArrayFact, CallPath, Facts, NumberFact
-from kscript.script.reference import arithmetic, library
+from kscript.script.containers import is_container_class
+from kscript.script.parser.facts import ArrayFact, CallPath, ContainerFact, Facts, NumberFact
+from kscript.script.reference import arithmetic, containers, library
 from kscript.script.reference.inits import RANGE, Hoister, callee_of, changed
 from kscript.script.source import Source
 
@@ -132,7 +133,10 @@ class _Rewriter:
                 return self.assignment([target], value) if value else []
             case ast.AugAssign():
                 return self.augmented(stmt)
+            case ast.Delete(targets):
+                return [ast.Delete(list(map(self.target, targets)))]
             case ast.For(target, iterator, body, otherwise):
+                self.assignments.update(_assigned(target) if self.holds_tuple(iterator) else ())
                 iterator, body = self.expression(iterator), self.casts(target) + self.body(body)
                 return [changed(stmt, iter=iterator, body=body, orelse=otherwise and self.body(otherwise))]
             case ast.If(test, body, otherwise) | ast.While(test, body, otherwise):
@@ -151,6 +155,13 @@ class _Rewriter:
             case ast.Raise(ast.Call(kind) | (ast.expr() as kind)):
                 return [ast.Raise(self.expression(kind), None)]
         return [stmt] if isinstance(stmt, (ast.Return, ast.Break, ast.Continue)) else []
+
+    def holds_tuple(self, node: ast.expr) -> bool:
+        """A loop over a tuple gives its variable the type that holds every item."""
+        return isinstance(self.meaning(node), tuple) or any(map(self.holds_tuple, getattr(node, "args", ())))
+
+    def is_array(self, node: ast.expr) -> bool:
+        return isinstance(fact := self.meaning(node), ArrayFact) and fact.rank > 0
 
     def message(self, node: ast.expr) -> ast.expr:
         """Text that the parser did not read is quoted, never run."""
@@ -172,6 +183,8 @@ class _Rewriter:
         return [ast.Assign(list(map(self.target, targets)), self.expression(value)), *self.casts(*targets)]
 
     def target(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.Subscript) and isinstance(self.meaning(node.value), ContainerFact):
+            return self.parts(node)
         if isinstance(node, ast.Subscript):
             return changed(
                 node, value=self.apply(library.Cells, self.expression(node.value)), slice=self.index(node.slice)
@@ -183,6 +196,12 @@ class _Rewriter:
     def augmented(self, stmt: ast.AugAssign) -> list[ast.stmt]:
         target, operand = stmt.target, self.expression(stmt.value)
         operation: object = _OPERATORS.get(type(stmt.op))
+        owner = target.value if isinstance(target, ast.Subscript) else target
+        if isinstance(self.meaning(owner), ContainerFact):
+            if not isinstance(target, ast.Subscript):
+                return [changed(stmt, value=operand)]
+            item = ast.Subscript(_keep("@items", self.expression(owner)), _keep("@key", self.expression(target.slice)), ast.Load())
+            return [ast.Assign([ast.Subscript(_load("@items"), _load("@key"), ast.Store())], self.apply(operation, item, operand))]
         if isinstance(target, ast.Name) and not isinstance(self.meaning(target), ArrayFact):
             current = self.name(target)
             if isinstance(self.meaning(target), tuple):
@@ -198,11 +217,12 @@ class _Rewriter:
             array, index = self.expression(changed(target, ctx=ast.Load())), ast.Tuple([], ast.Load())
         current = ast.Subscript(_keep("@array", array), _keep("@index", index), ast.Load())
         cell = ast.Subscript(self.apply(library.Cells, _load("@array")), _load("@index"), ast.Store())
-        return [ast.Assign([cell], self.apply(operation, current, operand))]
+        result = ast.BinOp(current, stmt.op, operand) if self.is_array(target) else self.apply(operation, current, operand)
+        return [ast.Assign([cell], result)]
 
     def index(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Tuple):
-            return changed(node, elts=[self.index(part) for part in node.elts if not _is_ellipsis(part)])
+            return changed(node, elts=[part if _is_ellipsis(part) else self.index(part) for part in node.elts])
         fact, new = self.meaning(node), self.expression(node)
         if _is_ellipsis(node):
             return ast.Tuple([], ast.Load())
@@ -238,11 +258,15 @@ class _Rewriter:
                 return self.widened(node, changed(node, value=self.expression(owner), slice=self.index(index)))
             case ast.Attribute() | ast.Subscript() if isinstance(fact, (NumberFact, tuple)):
                 return self.apply(_with_sizes, self.parts(node), _load(_SIZES))
-            case ast.BinOp(left, op, right) if isinstance(fact, NumberFact):
+            case ast.BinOp(left, op, right) if isinstance(fact, NumberFact) and type(op) in _OPERATORS:
                 return self.binary(node, left, op, right)
             case ast.UnaryOp(ast.USub() | ast.Invert() as op, operand) if not getattr(fact, "constant", False):
                 unary = arithmetic.negative if isinstance(op, ast.USub) else arithmetic.invert
                 return self.apply(unary, self.expression(operand))
+            case ast.Compare() if self.is_array(node):
+                return self.parts(node)
+            case ast.List() | ast.Dict() if isinstance(fact, ContainerFact):
+                return self.apply(partial(containers.made, fact.type), self.parts(node))
             case ast.Compare(ops=[op]) if type(op) in _OPERATORS:
                 return self.comparisons(node)
             case ast.Compare():
@@ -292,7 +316,11 @@ class _Rewriter:
         return tests[0] if len(tests) == 1 else ast.BoolOp(ast.And(), tests)
 
     def call(self, node: ast.Call) -> ast.expr:
-        callee = self.meaning(node.func)
+        callee, fact = self.meaning(node.func), self.meaning(node)
+        if isinstance(fact, ContainerFact) and is_container_class(maker := getattr(callee, "__self__", callee)):
+            return self.apply(partial(containers.made, fact.type), *map(self.expression, node.args if maker is callee else ()))
+        if self.is_array(node) and (on_arrays := library.on_arrays(callee)):
+            return changed(self.parts(node), func=self.refer(on_arrays))
         if callee is functions.if_then_else or callee is np.where:
             return self.widened(node, ast.IfExp(*map(self.expression, node.args)))
         if callee is pow:
@@ -300,11 +328,11 @@ class _Rewriter:
         new = self.parts(node)
         if replacement := library.replacement(callee):
             return changed(new, func=self.refer(replacement))
-        if isinstance(node.func, ast.Attribute) and isinstance(self.meaning(node.func.value), NumberFact):  # astype
+        if isinstance(node.func, ast.Attribute) and node.func.attr == "astype":
             return changed(new, func=self.refer(functions.cast), args=[self.expression(node.func.value), *new.args])
         if inlined := self.inliner((*self.path, node), callee):
             return self.widened(node, changed(new, func=self.refer(inlined), args=[_load(_SIZES), *new.args]))
-        return new
+        return self.widened(node, new) if isinstance(fact, NumberFact) else new
 
 
 def _is_ellipsis(node: ast.expr) -> bool:

@@ -1,0 +1,200 @@
+"""Kernels with parameters that have no annotation, and so take their types from each call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from kscript.driver.kernel import Kernel, from_source
+from kscript.ir.dtypes import DTYPES
+from kscript.ir.limits import deep_recursion
+from kscript.script.annotations import Buffer, ElementType
+from kscript.script.containers import Container
+from kscript.script.source import Source
+from kscript_cpu.callable import NativeCallable, native_calls
+
+if TYPE_CHECKING:
+    from kscript.target import Target
+    from kscript_cpu.selector import Selector
+
+Signature = tuple[object, ...]
+
+
+def _describe(name: str, value: Any) -> object:
+    """The annotation that suits a value."""
+    if isinstance(value, (list, dict)):
+        from kscript.driver.containers import Dict, List
+
+        value = List(value) if isinstance(value, list) else Dict(value)
+    if isinstance(value, Container):
+        from kscript.driver.containers import class_of
+
+        return class_of(value.kind, value.type)
+    if isinstance(value, (np.generic, np.ndarray)) or hasattr(value, "__dlpack__"):
+        dtype = DTYPES.get(str(getattr(value.dtype, "name", value.dtype)).removeprefix("torch."))
+        if dtype is None:
+            raise TypeError(f"{name} has the type {value.dtype}, but the element types are {', '.join(DTYPES)}")
+        return ElementType(dtype) if isinstance(value, np.generic) else Buffer((None,) * len(value.shape), dtype)
+    for kind in (bool, int, float):
+        if isinstance(value, kind):
+            return kind
+    raise TypeError(f"{name} must be an array, a number, a list or a dict, but got {type(value).__name__}")
+
+
+def _lengths_of_one(value: Any) -> tuple[int | None, ...]:
+    return tuple(1 if length == 1 else None for length in value.shape)
+
+
+def _broadcasts(typed: Kernel, arguments: Mapping[str, Any]) -> bool:
+    """Whether the kernel needs an axis to have some length, which this call leaves to broadcasting from 1."""
+    from kscript.ir.nodes import Assert, Compare, Const
+    from kscript.ir.traverse import find, subexpressions
+
+    function = typed.function
+    ones = {
+        size
+        for param in function.params
+        for size, length in zip(
+            getattr(param.value, "shape", ()), getattr(arguments.get(param.name), "shape", ()), strict=False
+        )
+        if length == 1 and not isinstance(size, Const)
+    }
+    checks = (
+        check.condition for check in find(Assert, (*function.requires, *function.body)) if check.failure == "value"
+    )
+    return any(
+        isinstance(test, Compare) and test.op == "eq" and (test.left in ones) != (test.right in ones)
+        for test in subexpressions(*checks)
+    )
+
+
+@native_calls
+class _Choosing(NativeCallable):
+    """Finds the callable for a call's types, and teaches the native entry to find it next time."""
+
+    _selector: Selector | None = None
+
+    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+        raise NotImplementedError
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        from kscript_cpu.selector import Selector
+
+        callee, values = self._choose(args, kwargs), (*args, *kwargs.values())
+        if all(map(_class_tells_type, values)):
+            with deep_recursion():
+                self._selector = self._selector or Selector(self)
+                self._selector.add(values, tuple(kwargs), callee)
+        return callee(*args, **kwargs)
+
+
+def _class_tells_type(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.dtype.isnative and value.dtype.name in DTYPES
+    return isinstance(value, (int, float, np.generic)) or (isinstance(value, Container) and value.declared is not None)
+
+
+@native_calls
+class InferredKernel(_Choosing, Kernel):
+    """Holds one typed kernel for each of its `signatures`."""
+
+    source: Source
+
+    def __init__(self, source: Source, fastmath: bool, auto: bool) -> None:
+        self._start(source.name, self._refuse, source)
+        self._options = fastmath, auto
+        self._typed: dict[Signature, Kernel] = {}
+        self._chosen: dict[object, Kernel] = {}
+
+    def _refuse(self) -> NoReturn:
+        raise TypeError(
+            f"{self.__name__} has no types until it is called, because {', '.join(self.source.untyped)} "
+            f"{'have' if self.source.untyped[1:] else 'has'} no annotation. "
+            f"Take the typed kernel for some arguments with {self.__name__}.specialize(*example_args)."
+        )
+
+    @functools.cached_property
+    def _python_signature(self) -> inspect.Signature:
+        source, args = self.source, self.source.tree.args
+        if len(source.defaults) == len([*args.defaults, *filter(None, args.kw_defaults)]) and not (
+            args.vararg or args.kwarg
+        ):
+            return source.signature(source.defaults)  # so that a cached kernel needs no parser
+        from kscript.script.parser.signature import default_values
+
+        return source.signature(default_values(source))
+
+    @property
+    def signatures(self) -> list[Signature]:
+        """The types of the parameters without annotations, for each typed kernel so far."""
+        return list(self._typed)
+
+    def _for_signature(self, signature: Signature) -> Kernel:
+        if signature not in self._typed:
+            inferred = dict(zip(self.source.untyped, signature, strict=True))
+            source = replace(self.source, annotations={**self.source.annotations, **inferred})
+            self._typed.setdefault(signature, from_source(source, *self._options))
+        return self._typed[signature]
+
+    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kernel:
+        try:
+            bound = self._python_signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            values = [bound.arguments[name] for name in self.source.untyped]
+            signature = tuple(map(_describe, self.source.untyped, values))
+        except TypeError as error:
+            raise TypeError(f"{self.__name__}: {error}") from None
+        exact = tuple(
+            Buffer(_lengths_of_one(value), kind.dtype) if isinstance(kind, Buffer) else kind
+            for kind, value in zip(signature, values, strict=True)
+        )
+        if exact not in self._chosen:
+            typed = self._for_signature(signature)
+            needs_exact = exact != signature and _broadcasts(typed, bound.arguments)
+            self._chosen[exact] = self._for_signature(exact) if needs_exact else typed
+        return self._chosen[exact]
+
+    def specialize(self, /, *args: Any, **kwargs: Any) -> Kernel:
+        """The typed kernel that a call with these arguments runs, which can be printed and scheduled."""
+        return self._choose(args, kwargs)
+
+    @property
+    def py_func(self) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self._choose(args, kwargs).py_func(*args, **kwargs)
+
+    def build(self, target: Target) -> Callable[..., Any]:
+        """What `ks.build` gives. It compiles for each signature at the first call with it."""
+        return _Built(self, target)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.__name__}({', '.join(self._python_signature.parameters)}) with inferred types>"
+
+    def __reduce__(self) -> Any:
+        """By name, as for a function."""
+        return getattr(self, "__qualname__", self.__name__)
+
+
+@native_calls
+class _Built(_Choosing):
+    def __init__(self, kernel: InferredKernel, target: Target) -> None:
+        self.kernel, self.target = kernel, target
+        self._built: dict[int, Callable[..., Any]] = {}
+
+    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+        from kscript.driver.build import build
+
+        typed = self.kernel.specialize(*args, **kwargs)
+        if id(typed) not in self._built:
+            self._built[id(typed)] = build(typed, self.target)
+        return self._built[id(typed)]

@@ -1,0 +1,215 @@
+"""numpy's functions and methods on whole arrays, and indexing by arrays."""
+
+import ast
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from kscript import ops
+from kscript.arith.convert import to_expr, to_poly
+from kscript.arith.poly import Poly, ceil_div, maximum
+from kscript.errors import KernelError
+from kscript.ir import promotion
+from kscript.ir.build import ONE, ZERO
+from kscript.ir.dtypes import BOOL, INT64
+from kscript.ir.nodes import Binary, Checked, If, Load, Store, Var
+from kscript.ir.promotion import Value, literal
+from kscript.ops.reductions import total_type
+from kscript.ops.sizes import as_dim, as_poly, volume
+from kscript.script.parser import arrays, indexing, temporaries, views
+from kscript.script.parser.arrays import as_operand, checked, computed, elementwise, evaluated
+from kscript.script.parser.context import Context
+from kscript.script.parser.values import (
+    Array,
+    Computed,
+    Container,
+    Indices,
+    as_array,
+    as_constant,
+    as_element_type,
+    as_integer,
+    as_number,
+    weak,
+)
+from kscript.te.loops import nest
+
+
+def _axes(axis: object) -> int | tuple[int, ...] | None:
+    if isinstance(axis, tuple):
+        return tuple(as_constant(each, "an axis") for each in axis)
+    return None if axis is None else as_constant(axis, "an axis")
+
+
+def _reduce(
+    operator: ops.Operator,
+    context: Context,
+    node: ast.Call,
+    a: object,
+    /,
+    axis: object = None,
+    *,
+    keepdims: object = None,
+    dtype: object = None,
+) -> Array | Value:
+    span, keeps = context.span(node), keepdims is not None and bool(as_constant(keepdims, "keepdims"))
+    typed = {} if dtype is None else {"dtype": as_element_type(dtype)}
+    result = checked(context, span, operator, as_operand(context, a, span), axis=_axes(axis), keepdims=keeps, **typed)
+    return evaluated(context, result, node)
+
+
+def _variance(context: Context, node: ast.Call, a: object, /, axis: object = None) -> Array | Value:
+    mean = _reduce(ops.mean, context, node, a, axis, keepdims=literal(True))
+    squares = elementwise(context, "square", node, elementwise(context, "subtract", node, a, mean))
+    return _reduce(ops.mean, context, node, squares, axis)
+
+
+def _deviation(context: Context, node: ast.Call, a: object, /, axis: object = None) -> object:
+    return elementwise(context, "sqrt", node, _variance(context, node, a, axis))
+
+
+def _running(op: str, context: Context, node: ast.Call, a: object, /, axis: object = None) -> Array | Value:
+    span = context.span(node)
+    terms = as_operand(context, _flat(context, node, a) if axis is None else a, span)
+    along = 0 if axis is None else as_constant(axis, "an axis")
+    if not -terms.ndim <= along < terms.ndim:
+        raise KernelError(f"an array of rank {terms.ndim} has no axis {along}")
+    wide = ops.astype(terms, dtype=total_type(terms.dtype))
+    return evaluated(context, ops.accumulate(wide, axis=along % terms.ndim, op=op), node)
+
+
+def matmul(context: Context, node: ast.expr, left: object, right: object, /) -> Array | Value:
+    span, sides = context.span(node), [left, right]
+    if any(isinstance(side, (Array, Computed)) and len(side.shape) > 1 for side in sides):  # read many times
+        sides = [context.settle(side, "factor", span) for side in sides]
+    return evaluated(context, checked(context, span, ops.matmul, *(as_operand(context, x, span) for x in sides)), node)
+
+
+def _dot(context: Context, node: ast.Call, left: object, right: object, /) -> Array | Value:
+    if isinstance(right, (Array, Computed)) and len(right.shape) > 2:
+        raise KernelError("in a kernel, np.dot takes vectors and matrices", hint="Write `a @ b`.")
+    return matmul(context, node, left, right)
+
+
+def _converted(context: Context, node: ast.Call, a: object, /, dtype: object = None) -> Computed | Array:
+    """A copy, which is made only when it is stored."""
+    span, kind = context.span(node), None if dtype is None else as_element_type(dtype)
+    if isinstance(a, tuple):
+        return temporaries.from_numbers(context, a, kind, context.target_names.get(node, ("items",))[0], span)
+    source = as_operand(context, a, span)
+    copy = computed(ops.astype(source, dtype=kind or source.dtype), span)
+    return replace(copy, of_list=a) if isinstance(a, Container) and kind in (None, source.dtype) else copy
+
+
+def _as_array(context: Context, node: ast.Call, a: object, /, dtype: object = None) -> object:
+    unchanged = isinstance(a, Array) and (dtype is None or as_element_type(dtype) is a.dtype)
+    return a if unchanged else _converted(context, node, a, dtype)
+
+
+def _fill(context: Context, node: ast.Call, a: object, value: object, /) -> None:
+    arrays.assign(context, as_array(a), as_number(value), context.span(node))
+
+
+def transpose(context: Context, node: ast.expr, a: object, /, *axes: object) -> Array | Computed:
+    span, order = context.span(node), _axes(axes[0] if len(axes) == 1 else axes or None)
+    result = checked(context, span, ops.transpose, as_operand(context, a, span), axes=order)
+    if not isinstance(a, Array):
+        return computed(result, span)
+    rank = len(a.shape)
+    return views.transposed(a, range(rank)[::-1] if order is None else [int(n) % rank for n in np.atleast_1d(order)])
+
+
+def _reshape(context: Context, node: ast.Call, a: object, /, *shape: object) -> Array | Computed:
+    span, source = context.span(node), as_operand(context, a, context.span(node))
+    given = indexing.as_dimensions(shape[0] if len(shape) == 1 else shape)
+    sizes = [to_poly(context.settle_number(weak(as_integer(size, "a size")), "size", span).expr) for size in given]
+    if sizes.count(Poly.of(-1)) == 1:
+        others = volume(as_dim(size) for size in sizes if size != -1)
+        sizes[sizes.index(Poly.of(-1))] = as_poly(volume(source.shape)) // as_poly(others)
+    new_shape = [indexing.as_size(weak(to_expr(size))) for size in sizes]
+    if not isinstance(a, Array):
+        return computed(checked(context, span, ops.reshape, source, shape=arrays.dimensions(new_shape)), span)
+    # The operator is applied to an array whose elements show their own indices.
+    plain = replace(a, locate=None, buffer=replace(a.buffer, shape=a.shape))
+    moved = checked(context, span, ops.reshape, as_operand(context, plain, span), shape=arrays.dimensions(new_shape))
+
+    def inner(indices: Indices) -> Indices:
+        cell = moved[map(to_poly, indices)].value.expr
+        assert isinstance(cell, Load)
+        return cell.indices
+
+    is_dense = a.locate is None and a.buffer not in context.parameters
+    return replace(views.rearranged(a, new_shape, inner), writable=a.writable and is_dense)
+
+
+def _flat(context: Context, node: ast.Call, a: object, /) -> object:
+    return a if isinstance(a, (Array, Computed)) and len(a.shape) == 1 else _reshape(context, node, a, literal(-1))
+
+
+def _flatten(context: Context, node: ast.Call, a: object, /) -> object:
+    return _converted(context, node, _flat(context, node, a))
+
+
+def _arange(context: Context, node: ast.Call, /, *bounds: object, dtype: object = None) -> Computed:
+    if not 1 <= len(bounds) <= 3:
+        raise KernelError("np.arange takes a stop, or a start, a stop and perhaps a step")
+    span, step = context.span(node), as_constant(bounds[2], "the step of np.arange") if bounds[2:] else 1
+    if not step:
+        raise KernelError("the step of np.arange cannot be zero")
+    given = [context.settle_number(weak(as_integer(x, "a bound of np.arange")), "bound", span).expr for x in bounds[:2]]
+    start, stop = map(to_poly, [ZERO, *given][-2:])
+    length = context.known.simple(maximum(ceil_div((stop - start) * (1 if step > 0 else -1), abs(step)), Poly.of(0)))
+    count = ops.arange(length=as_dim(to_poly(length)))
+    values = ops.Array(count.shape, INT64, lambda at: count[(at[0] * step + start,)])
+    return computed(ops.astype(values, dtype=INT64 if dtype is None else as_element_type(dtype)), span)
+
+
+def _count_nonzero(context: Context, node: ast.Call, a: object, /, axis: object = None) -> Array | Value:
+    return _reduce(ops.sum, context, node, _converted(context, node, a, BOOL), axis)
+
+
+def pick(context: Context, node: ast.expr, a: object, chooser: object) -> Array | Computed:
+    """`a[indices]`, or `a[mask]`, whose length only the data can tell."""
+    span = context.span(node)
+    source, chosen = as_operand(context, a, span), as_operand(context, chooser, span)
+    if chosen.dtype is not BOOL:
+        return computed(checked(context, span, ops.take, source, chosen, axis=0), span)
+    if chosen.ndim != source.ndim:
+        raise KernelError("in a kernel, a mask has the shape of the array that it picks from")
+    chosen = checked(context, span, ops.broadcast_to, chosen, shape=source.shape)
+    room = temporaries.new(context, node, weak(to_expr(as_poly(volume(source.shape)))), source.dtype)
+    count = Load(context.new_scalar("count", INT64, assigned_once=True), ())
+    indices = [Var(f"i{axis}") for axis in range(source.ndim)]
+    at, place = list(map(Poly.of, indices)), Checked(count, room.shape[0], False, room.label, span)
+    keep = Store(room.buffer, (place,), source[at].value.expr, span), Store(count.buffer, (), Binary("add", count, ONE))
+    context.emit(Store(count.buffer, (), ZERO, span))
+    context.emit(*nest(indices, computed(source, span).shape, (If(chosen[at].value.expr, keep),)))
+    return views.prefix(room, count)
+
+
+def assign_where(context: Context, node: ast.expr, target: Array, mask: object, thing: object) -> None:
+    if getattr(mask, "dtype", None) is not BOOL or arrays.is_array(thing):
+        raise KernelError(
+            "in a kernel, an array as an index can only be a mask that is given one number: a[a < 0] = 0",
+            hint="Write a loop.",
+        )
+    value = promotion.cast(as_number(thing), target.dtype)
+    arrays.assign(context, target, elementwise(context, "where", node, mask, value, target), context.span(node))
+
+
+_REDUCTIONS = (ops.sum, ops.prod, ops.mean, ops.min, ops.max, ops.argmin, ops.argmax, ops.any, ops.all)
+
+METHODS: dict[str, Callable[..., object]] = {
+    **{operator.name: partial(_reduce, operator) for operator in _REDUCTIONS},
+    **{"var": _variance, "std": _deviation, "cumsum": partial(_running, "add"), "cumprod": partial(_running, "mul")},
+    **{"dot": _dot, "astype": _converted, "copy": _converted, "fill": _fill},
+    **{"transpose": transpose, "reshape": _reshape, "ravel": _flat, "flatten": _flatten},
+}
+
+HANDLERS: dict[object, Callable[..., object]] = {
+    **{vars(np)[name]: handler for name, handler in METHODS.items() if name in vars(np)},
+    **{np.amin: METHODS["min"], np.amax: METHODS["max"]},
+    **{np.array: _converted, np.asarray: _as_array, np.matmul: matmul, np.arange: _arange},
+    np.count_nonzero: _count_nonzero,
+}

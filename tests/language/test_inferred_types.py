@@ -1,0 +1,104 @@
+"""Kernels without annotations, and loops over arrays."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import kscript as ks
+from language.support import N, assert_same, parse, run
+
+
+@ks.kernel
+def total(a, scale=1):
+    result = 0
+    for x in a:
+        result += x
+    return result * scale
+
+
+def test_each_signature_gets_one_typed_kernel():
+    kernel = parse("def f(a, scale=1):\n    return a.sum() * scale")
+    for _ in range(3):  # the later rounds go through the native entry
+        for size in (1, 5):
+            assert_same(kernel(np.ones(size, np.int8)), np.int64(size))
+            assert_same(kernel(np.ones(size, np.int8), 0.5), np.float64(size / 2))
+            assert_same(kernel(np.ones(size, np.int8), scale=2), np.int64(size * 2))
+            assert_same(kernel(scale=np.float64(2), a=np.ones((2, size), np.float32)), np.float64(size * 4))
+            assert_same(kernel(np.ones((2, size), np.float32), 2.0), np.float32(size * 4))
+    vector, matrix = ks.int8[:], ks.float32[:, :]
+    assert kernel.signatures == [(vector, int), (vector, float), (matrix, ks.float64), (matrix, float)]
+
+
+def test_specialize_gives_a_kernel_to_schedule():
+    x = np.arange(100, dtype=np.float32)
+    typed = total.specialize(x, 0.5)
+    assert typed is total.specialize(x[:7], 2.0)
+    assert typed(x, 0.5) == ks.build(total)(x, 0.5) == 2475
+    with pytest.raises(TypeError, match="float32"):
+        typed(np.arange(3), 0.5)
+    with pytest.raises(TypeError, match=r"total\.specialize"):
+        total.script()
+
+
+def test_annotations_still_hold_where_they_are_given():
+    @ks.kernel
+    def scale(x: ks.float32[N], factor):
+        for i in range(N):
+            x[i] *= total(x[:0]) + factor
+        return x
+
+    x = np.ones(2, np.float32)
+    assert run(scale, x, 3) is x
+    assert x.tolist() == [3, 3]
+    with pytest.raises(TypeError, match="float32"):
+        scale(np.ones(2), 3)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ((), "missing"),
+        (("abc",), "a must be an array"),
+        ((np.ones(2, complex),), "complex128"),
+        ((np.ones(2), None), "scale"),
+    ],
+)
+def test_arguments_without_a_type(args, message):
+    with pytest.raises(TypeError, match=message):
+        total(*args)
+
+
+def test_pickles_by_name():
+    assert pickle.loads(pickle.dumps(total)) is total
+
+
+def test_enumerate_zip_reversed_and_rows():
+    @ks.kernel
+    def trace(A, weights):
+        digest = 0
+        for n, (row, weight, odd) in enumerate(zip(A, reversed(weights), range(1, 99, 2), strict=False), start=1):
+            for step, sign in ((1, 1), (2, -1)):
+                row[step] = sign * n
+            for x in row[1:]:
+                digest = (digest * 7 + x * weight + odd) % 10007
+        for place in np.ndindex(A.shape):
+            A[place] += 1
+        return digest
+
+    A, weights = np.arange(16).reshape(4, 4), np.array([2, 3, 5])
+    expected = A.copy()
+    assert run(trace, A, weights) == trace.__wrapped__(expected, weights)
+    assert_same(A, expected)
+
+
+def test_a_loop_over_an_array_sees_its_own_writes():
+    @ks.kernel
+    def carry(a):
+        for i, x in enumerate(a[:-1]):
+            a[i + 1] += x
+            a[i] = x * 2
+
+    a = np.ones(5000, np.int64)
+    run(carry, a)
+    assert a.tolist() == [*range(2, 10000, 2), 5000]
