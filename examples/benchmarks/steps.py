@@ -8,9 +8,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from harness import format_time
-
 import kscript as ks
+from harness import format_time
 
 LESSONS = sorted(Path(__file__).parents[1].glob("lessons/*.py"))
 TANGLE_STEPS = 60

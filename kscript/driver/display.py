@@ -55,10 +55,19 @@ class Diff(Text):
 
 
 def diff(before: str, after: str) -> Diff:
-    """The lines that changed, marked with + or -, and a few around them."""
+    """The lines that changed, marked with + or -, among a few others. Indents count only if nothing else changed."""
     old, new = before.splitlines(), after.splitlines()
-    lines = list(difflib.unified_diff(old, new, lineterm="", n=_CONTEXT_LINES))[3:]
-    return Diff("".join(f"{'...' if line.startswith('@@') else line}\n" for line in lines))
+    bare_old, bare_new = [line.lstrip() for line in old], [line.lstrip() for line in new]
+    keys = (old, new) if bare_old == bare_new else (bare_old, bare_new)
+    matcher = difflib.SequenceMatcher(None, *keys, autojunk=False)
+    hunks = []
+    for group in matcher.get_grouped_opcodes(_CONTEXT_LINES):
+        lines = []
+        for tag, old_start, old_stop, start, stop in group:
+            lines += [f"-{line}\n" for line in old[old_start:old_stop] if tag != "equal"]
+            lines += [f"{' ' if tag == 'equal' else '+'}{line}\n" for line in new[start:stop]]
+        hunks.append("".join(lines))
+    return Diff("...\n".join(hunks))
 
 
 def history_html(scripts: Sequence[str], steps: Sequence[str]) -> str:

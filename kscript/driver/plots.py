@@ -13,7 +13,7 @@ from kscript.ir.evaluate import evaluate
 from kscript.ir.nodes import Block, Body, For, Function, Unravel, Var
 from kscript.ir.traverse import statements
 
-_MOST_ITERATIONS = 200_000
+_MOST_ITERATIONS = 50_000
 _MOST_NUMBERED_CELLS = 256
 
 
