@@ -221,7 +221,9 @@ def weighted_mean(x: f32[M, N], v: f32[N, K], out: f32[M, K], norm: f32[M]):
                 out[i, d] += ks.exp(x[i, q] - top) * v[q, d]
 
 
-@pytest.mark.parametrize("steps", ["online_reduce norm p", "split j 8; online_reduce top j_o; vectorize j_i; parallel i"])
+@pytest.mark.parametrize(
+    "steps", ["online_reduce norm p", "split j 8; online_reduce top j_o; vectorize j_i; parallel i"]
+)
 def test_online_reduce_makes_one_pass(steps, rng):
     sch = scheduled(weighted_mean, steps)
     assert sch.get_loops("top")[1] == sch.get_loops("norm")[1] == sch.get_loops("out")[1]
