@@ -265,15 +265,20 @@ def substitution(values: Mapping[Var, Expr]) -> ExprMap:
     return bottom_up(lambda expr: values.get(expr, expr) if isinstance(expr, Var) else expr)
 
 
+def _resized(allocation: Allocate, change: ExprMap) -> Allocate:
+    buffer = allocation.buffer
+    if _same(shape := tuple(map(change, buffer.shape)), buffer.shape):
+        return allocation
+    resized = replace(buffer, shape=shape)
+    return Allocate(resized, replace_buffers(allocation.body, {buffer: resized}))
+
+
 def substitute(body: Body, values: Mapping[Var, Expr]) -> Body:
     """Replace variables everywhere, also in the shapes of the buffers that `body` allocates."""
     change = substitution(values)
 
     def rule(stmt: Stmt) -> Stmt:
-        if isinstance(stmt, Allocate) and not _same(shape := tuple(map(change, stmt.buffer.shape)), stmt.buffer.shape):
-            resized = replace(stmt.buffer, shape=shape)
-            return Allocate(resized, replace_buffers(stmt.body, {stmt.buffer: resized}))
-        return map_expressions(stmt, change)
+        return _resized(stmt, change) if isinstance(stmt, Allocate) else map_expressions(stmt, change)
 
     return rewrite_statements(body, rule) if values else body
 
@@ -283,6 +288,8 @@ def rewrite_accesses(body: Body, rule: Callable[[Load], Load]) -> Body:
     change = bottom_up(lambda expr: rule(expr) if isinstance(expr, Load) else expr)
 
     def visit(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Allocate):
+            return _resized(stmt, change)
         stmt = map_expressions(stmt, change)
         if isinstance(stmt, (Store, Prefetch)):
             old = Load(stmt.buffer, stmt.indices)

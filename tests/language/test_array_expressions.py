@@ -26,7 +26,7 @@ def as_numpy_does(text, *args, rtol=0.0):
         "return a[1:-1] + a[2:] - b[:-2], a[::-2] * 2, b[-3:], -a[9:2]",
         "return A * a + A[:, :1] - A[0], A[:, None, 1] * A.T[..., 0]",
         "return np.where(a > 0, np.sqrt(abs(a)), b), np.clip(n, 1, 4) // 2, ~(n > 2) & (a < 0), ks.max(a, b)",
-        "return a.sum(), (a * b).max(), A.argmin(), n.mean(), (n > 2).any(), np.prod(n[:3]), sum(n), min(a)",
+        "return a.sum(), (a * b).max(), A.argmin(), n.mean(), (n > 2).any(), np.prod(n[:3]), sum(a), min(n)",
         "return A.sum(axis=0), A - A.max(axis=1, keepdims=True), np.argmax(A, 1), A.cumsum(1), A.std(), A.var(0)",
         "return A @ a, a @ b, (A + 1) @ A.T, np.dot(A[1], b)",
         "return a[n], a[a > 0], A.reshape(-1)[3:9], A.ravel()[5], n.astype(np.int8), np.arange(1, len(a), 2)",

@@ -16,7 +16,7 @@ from kscript.ir.nodes import Buffer, Call, Compare, Expr, For, If, Jump, Load, S
 from kscript.ir.promotion import Value, literal
 from kscript.ops.sizes import as_dim
 from kscript.script import containers as classes
-from kscript.script.parser import expressions, loops
+from kscript.script.parser import expressions, loops, sequences
 from kscript.script.parser.context import Context
 from kscript.script.parser.values import Computed, Container, as_element_type, as_integer, as_number, describe, weak
 
@@ -142,6 +142,9 @@ def extend(context: Context, node: ast.expr, container: Container, items: object
             append(context, node, container, item)
     else:  # A list that is added to itself must not chase its own end.
         items = as_computed(context, items, span) if isinstance(items, Container) and not items.is_dict else items
+        if isinstance(items, Computed) and len(items.shape) == 1:
+            formula = items.formula
+            items = sequences.Items(items.shape[0], lambda position: formula[(to_poly(position),)].value)
         loops.for_each(context, node, items, partial(append, context, node, container))
 
 

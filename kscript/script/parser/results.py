@@ -30,7 +30,10 @@ class Results:
                 self._number(thing)
             case Container(buffer, part=""):
                 self._hand_back(buffer, as_array=False)
-            case Computed(of_list=Container(buffer)):
+            case Computed((Load(length),), of_list=Container(buffer)):
+                self._context.body = [
+                    stmt for stmt in self._context.body if getattr(stmt, "buffer", None) is not length
+                ]
                 self._hand_back(buffer, as_array=True)
             case Array(buffer, locate=None) if buffer in self._context.parameters:
                 self._hand_back(buffer, as_array=False)
