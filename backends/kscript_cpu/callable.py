@@ -43,8 +43,8 @@ class _Spec(ctypes.Structure):
     )
 
 
-_members = (_Member * 2)((b"__vectorcalloffset__", _SSIZE_T_MEMBER, Instance.entry.offset, _READ_ONLY))
-_slots = (_Slot * 2)((_MEMBERS_SLOT, ctypes.addressof(_members)))
+_members = (_Member * 2)(_Member(b"__vectorcalloffset__", _SSIZE_T_MEMBER, Instance.entry.offset, _READ_ONLY))
+_slots = (_Slot * 2)(_Slot(_MEMBERS_SLOT, ctypes.addressof(_members)))
 _spec = _Spec(b"kscript_cpu.NativeCallable", ctypes.sizeof(Instance), 0, _BASE_TYPE, ctypes.addressof(_slots))
 
 if TYPE_CHECKING:

@@ -44,7 +44,7 @@ def _function(script: str, name: str) -> "Function":
 
 def _if_runs_here(fields: dict[str, Any]) -> Target | None:
     try:
-        target = Target(**fields | {"cache_bytes": tuple(fields["cache_bytes"])})
+        target = Target(cache_bytes=tuple(fields.pop("cache_bytes")), **fields)
     except ValueError:  # a CPU that only its own machine knows by name
         return None
     return target if target.runs_here else None

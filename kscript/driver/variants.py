@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from kscript.ir.nodes import Assert, Buffer, Const, Function, Var
 from kscript.runtime.arguments import Aliases, Layout
@@ -48,7 +49,7 @@ def size_classes(function: Function, target: Target) -> Sequence[Hashable]:
     return plan.size_classes(function, target)
 
 
-def scheduled_for(function: Function, target: Target, size_class: Hashable, exclusive: bool = True) -> Function:
+def scheduled_for(function: Function, target: Target, size_class: Any, exclusive: bool = True) -> Function:
     """A schedule is right at any size, but an `exclusive` one declines the sizes of other classes."""
     if not function.auto:
         return function

@@ -29,12 +29,13 @@ def scalar(name: str, parameter: Parameter, value: Any) -> Array:
     """The value for a scalar parameter of the kernel `name`, as an array of rank 0."""
     dtype, subject = parameter.dtype, f"{name}: {parameter.name}"
     number = value.item() if getattr(value, "shape", None) == () else value
-    if not isinstance(number, numbers.Real if dtype.is_float else numbers.Integral):
+    is_right_kind = isinstance(number, numbers.Real if dtype.is_float else numbers.Integral)
+    if not is_right_kind:
         expected = "a bool" if dtype is BOOL else f"{'a number' if dtype.is_float else 'an integer'} ({dtype})"
         got = f"the {type(value).__name__} {number}" if isinstance(number, numbers.Number) else _kind_of(value)
         raise TypeError(f"{subject} must be {expected}, but got {got}")
     if not dtype.is_float:
-        if not dtype.lowest <= int(number) <= dtype.highest:  # type: ignore[call-overload]
+        if not dtype.lowest <= number <= dtype.highest:
             raise ValueError(f"{subject} must fit {dtype}, from {dtype.lowest} to {dtype.highest}, but got {number}")
         return np.array(number, dtype.numpy)
     is_huge = abs(number) > sys.float_info.max
