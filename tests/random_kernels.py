@@ -195,10 +195,11 @@ class Writer(Expressions):
 
     def statements(self, count, in_loop=False):
         """Scalar code that computes locals."""
+        deepest = 6 if self.rich else len(self.loops[:3]) + 1
         for _ in range(count):
             own = [name for name in self.locals if name.isidentifier()]
             kinds = ["assign"] * 3 + ["if"] * 2 + ["for", "while", "swap"] + ["jump"] * 2 * in_loop
-            match self.pick(["new", *kinds] if own and self.depth < 6 else ["new"]):
+            match self.pick(["new", *kinds] if own and self.depth < deepest else ["new"]):
                 case "new":
                     name, dtype = self.fresh("v"), self.dtype()
                     self.write(

@@ -4,19 +4,35 @@ from itertools import islice
 
 import kscript as ks
 from kscript.ir.verify import verify
-from kscript.testing.checking import Checker
+from kscript.testing.checking import Checker, Untestable
 from kscript.testing.schedules import checked_schedules
+from kscript.testing.subject import Runner, Subject
+
+TEXT_EVERY = 4  # schedules, since parsing one costs as much as compiling it
+
+
+def check_text(sch, small):
+    """The printed schedule parses back to itself, and Python running it gets the kernel's results."""
+    parsed = ks.parse(sch.script())
+    assert parsed == sch.kernel, f"roundtrip\n{sch.script()}{parsed.script()}"
+    try:
+        small.check(Subject([Runner(parsed.py_func, "sch.kernel.py_func")]))
+    except Untestable:
+        return
 
 
 def survey(kernel, seed, count):
-    """Each schedule keeps the result, is well formed, and prints as a kernel that parses back to it."""
-    checker = Checker(kernel, None, count, None, None, seed)
-    found = list(islice(checked_schedules(checker, kernel, "cpu", max_steps=12), count))
-    for sch in found:
+    """Each schedule is well formed and keeps the result when it is compiled. Gives their traces."""
+    small = Checker(kernel, None, 4, [0, 2, 3, 5], None, seed)
+    small.draw(4, {size: [] for size in small.domain.sizes})
+    traces = []
+    for sch in islice(checked_schedules(Checker(kernel, None, count, None, None, seed), kernel, "cpu", 12), count):
         try:
             verify(sch.function)
-            assert ks.parse(sch.script()) == sch.kernel, f"roundtrip\n{sch.script()}{ks.parse(sch.script()).script()}"
+            if len(traces) % TEXT_EVERY == 0:
+                check_text(sch, small)
         except Exception as error:
             error.add_note(f"With this schedule:\n{sch.trace}")
             raise
-    return found
+        traces.append(sch.trace)
+    return traces

@@ -27,7 +27,7 @@ from kscript.testing.plans import (
 )
 from kscript.testing.report import describe
 from kscript.testing.shrink import Shrinker
-from kscript.testing.subject import Runner, Subject, unscheduled
+from kscript.testing.subject import Runner, Subject, subject_of, unscheduled
 from kscript.testing.trial import Failure, Trial, Trials
 from kscript.testing.values import Style
 
@@ -61,7 +61,7 @@ def check(
     """
     __tracebackhide__ = True
     checker = Checker(thing, reference, max_examples, sizes, elements, seed)
-    subject = Subject(thing, target)
+    subject = subject_of(thing, target)
     checker.draw(max_examples, checker.domain.boundaries(subject.scheduled, as_target(target).vector_bytes))
     checker.check(subject)
 
@@ -190,8 +190,7 @@ def arguments(kernel: object, *, sizes: Sizes = None, elements: Elements = None)
 
     domain = Domain(unscheduled(kernel).function)
     choices = Choices(domain, sizes, elements)
-    scheduled = getattr(getattr(kernel, "kernel", kernel) if hasattr(kernel, "trace") else kernel, "function", None)
-    boundaries = domain.boundaries([scheduled or domain.function], Target().vector_bytes)
+    boundaries = domain.boundaries([getattr(kernel, "function", domain.function)], Target().vector_bytes)
 
     def realised(plan: Plan) -> tuple[Any, ...]:
         maker = CaseMaker(domain, choices, set(domain.written) - domain.read, _SOURCE_ALLOWANCE, False)

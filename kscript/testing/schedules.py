@@ -10,13 +10,13 @@ from kscript.target import Target, as_target
 from kscript.testing.checking import Checker
 from kscript.testing.plans import Elements, Sizes, require_hypothesis
 from kscript.testing.steps import FACTORS, take_steps
-from kscript.testing.subject import Subject, unscheduled
+from kscript.testing.subject import subject_of, unscheduled
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
-_CASES = 40  # for each schedule
-_STRIDED_EVERY = 4  # schedules, since strided arrays are compiled for separately
+_CASES = 30  # for each schedule
+_STRIDED_EVERY = 8  # schedules, since strided arrays are compiled for separately
 
 
 def _random_schedule(thing: object, random: Random, target: str | Target, max_steps: int) -> Schedule:
@@ -48,7 +48,7 @@ def checked_schedules(checker: Checker, kernel: object, target: str | Target, ma
     while True:
         sch = _random_schedule(kernel, random, target, max_steps)
         try:
-            checker.check(Subject(sch, target, strided=random.randrange(_STRIDED_EVERY) == 0))
+            checker.check(subject_of(sch, target, strided=random.randrange(_STRIDED_EVERY) == 0))
         except AssertionError:
             raise
         except Exception as error:

@@ -1,6 +1,6 @@
 """The thing under test, and the ways to run it on a case."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 
 from kscript.driver.build import build
 from kscript.driver.kernel import Kernel
+from kscript.driver.schedule import Schedule
 from kscript.driver.threads import forced_threads
 from kscript.ir.nodes import Buffer, Function
 from kscript.target import Target
@@ -39,29 +40,34 @@ def unscheduled(thing: object) -> Kernel:
     return kernel
 
 
+@dataclass(frozen=True, slots=True)
 class Subject:
-    """`scheduled` holds the IR of everything that `runners` run, and `preamble` is Python that their spelling needs."""
+    """`scheduled` holds the IR of everything that `runners` run. They were built for `target`, from `schedule` if any."""
 
-    def __init__(self, thing: Any, target: str | Target, strided: bool = True) -> None:
-        self.kernel, self.target = unscheduled(thing), target
-        self.schedule = thing if hasattr(thing, "trace") else None
-        name, on_target = self.kernel.function.name, "" if target == "cpu" else f", {target!r}"
-        if self.schedule is not None:
-            compiled, spelling = thing.build(target), f"ks.build(sch{on_target})"
-        elif isinstance(thing, Kernel):
-            compiled, spelling = build(thing, target), f"ks.build({name}{on_target})"
-        else:
-            compiled, spelling = thing, "compiled"
-        self.preamble: list[str] = []
-        if self.schedule is not None:
-            self.preamble = [f"sch = ks.Schedule({name})", *map(str, self.schedule.trace)]
-        variants = compiled.variants()
-        self.scheduled: list[Function] = [variant.function for variant in variants]
-        self.runners = [Runner(compiled, name if thing is self.kernel and not on_target else spelling, strided)]
-        if len(variants) > 1:
-            self.runners += [
-                Runner(call, f"{spelling}.variants()[{n}]", False, True) for n, call in enumerate(variants)
-            ]
+    runners: Sequence[Runner]
+    scheduled: Sequence[Function] = ()
+    schedule: Schedule | None = None
+    target: str | Target = "cpu"
+
+    @property
+    def preamble(self) -> list[str]:
+        """Python that the runners' spelling needs."""
+        if self.schedule is None:
+            return []
+        return [f"sch = ks.Schedule({self.schedule.original.function.name})", *map(str, self.schedule.trace)]
+
+
+def subject_of(thing: Any, target: str | Target, strided: bool = True) -> Subject:
+    name, on_target = unscheduled(thing).function.name, "" if target == "cpu" else f", {target!r}"
+    schedule = thing if isinstance(thing, Schedule) else None
+    compiled, spelling = thing, "compiled"
+    if isinstance(thing, (Schedule, Kernel)):
+        compiled, spelling = build(thing, target), f"ks.build({name if schedule is None else 'sch'}{on_target})"
+    variants = compiled.variants()
+    runners = [Runner(compiled, name if isinstance(thing, Kernel) and not on_target else spelling, strided)]
+    if len(variants) > 1:
+        runners += [Runner(call, f"{spelling}.variants()[{n}]", False, True) for n, call in enumerate(variants)]
+    return Subject(runners, [variant.function for variant in variants], schedule, target)
 
 
 def call_with(function: Function, call: Callable[..., Any], arguments: dict[str, Any]) -> dict[Buffer, Array]:
