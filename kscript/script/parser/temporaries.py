@@ -33,7 +33,8 @@ from kscript.script.parser.values import (
 def _size(context: Context, thing: object, name: str, span: Span) -> Expr:
     """A size that comes from data is read once, into a cell that then stays as it is."""
     size = indexing.as_size(thing)
-    if isinstance(size, Load) and not size.indices and size.buffer not in context.scalars | context.parameters:
+    is_own = isinstance(size, Load) and size.buffer not in context.scalars | context.parameters
+    if isinstance(size, Load) and is_own and size.buffer.scope == "local" and not context.reads_memory(*size.indices):
         context.sizing.add(size.buffer)
         return size
     return context.settle_number(weak(size), f"{name}_size", span).expr
