@@ -128,6 +128,8 @@ class Instructions:
             return self.from_lanes([parts[pick] for pick in picks]) if len(picks) > 1 else parts[picks[0]]
         if len(picks) == 1:
             return self.lane(parts[picks[0] // width], picks[0] % width)
+        if len(parts) == width > 2 and list(picks) == list(range(picks[0], width * width, width)):
+            return self._column(parts, picks[0])
         if len(parts) > 2:
             joined = [self.shuffle(self._pair(parts[n:]), range(2 * width)) for n in range(0, len(parts), 2)]
             return self.shuffle(joined, picks)
@@ -136,6 +138,31 @@ class Instructions:
         first, second = self._pair(parts)
         instruction = f"shufflevector {first.typed}, {second.typed}, {constant_vector(picks, INT32).typed}"
         return Value(first.dtype, self.function.pure(instruction, first.ref, second.ref), len(picks))
+
+    def _column(self, rows: Sequence[Value], column: int) -> Value:
+        """One column of a square. All of them together take `log2(side)` shuffles each, since they share steps.
+
+        Machines interleave elements within 16 bytes, and move whole groups of 16 bytes.
+        """
+        side = len(rows)
+        group = min(16 // rows[0].dtype.bytes, side)
+
+        def interleaved(vectors: Sequence[Value], unit: int, span: int, wanted: int) -> Value:
+            """Row `wanted` after transposing, in each `span` lanes of `vectors`, the square of `unit`-lane cells."""
+            for half in reversed([wanted >> bit & 1 for bit in range(len(vectors).bit_length() - 1)]):
+                picks = [
+                    source + start + half * span // 2 + cell + lane
+                    for start in range(0, side, span)
+                    for cell in range(0, span // 2, unit)
+                    for source in (0, side)
+                    for lane in range(unit)
+                ]
+                middle = len(vectors) // 2
+                vectors = [self.shuffle(pair, picks) for pair in zip(vectors[:middle], vectors[middle:], strict=True)]
+            return vectors[0]
+
+        bands = [interleaved(rows[first : first + group], 1, group, column % group) for first in range(0, side, group)]
+        return interleaved(bands, group, side, column // group)
 
     @staticmethod
     def _pair(parts: Sequence[Value]) -> tuple[Value, Value]:

@@ -26,7 +26,7 @@ from kscript.ir.nodes import (
     While,
 )
 from kscript.ir.traverse import all_expressions, bodies, statements
-from kscript_llvm import reductions
+from kscript_llvm import containers, reductions
 from kscript_llvm.abi import Fault
 from kscript_llvm.builder import Loop
 from kscript_llvm.expressions import ExpressionEmitter
@@ -124,6 +124,8 @@ class StatementEmitter(ExpressionEmitter):
     # Conditions
 
     def _if(self, stmt: If) -> None:
+        if containers.append_without_branch(self, stmt):
+            return
         if not stmt.otherwise:
             # Apart, the terms that are the same for all lanes can branch.
             self._guarded(conjuncts(stmt.condition) if self.lanes > 1 else [stmt.condition], stmt.then)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import groupby
 
-from kscript.arith.convert import to_condition, to_expr
+from kscript.arith.convert import to_condition, to_expr, to_poly
 from kscript.arith.poly import Poly
 from kscript.ir.build import all_of, conjuncts
 from kscript.ir.nodes import Allocate, Binary, Body, Expr, For, If, Stmt, Var
@@ -98,3 +98,33 @@ def trim(loop: For, scope: Scope) -> For:
         return loop
     start, stop = limits.narrow(loop.start, loop.stop, scope)
     return replace(loop, start=start, stop=stop, body=under(limits.others, body))
+
+
+def trim_to_inner_guards(loop: For, scope: Scope) -> For:
+    """Leave out the iterations in which the guards of inner loops let nothing through."""
+    facts = _needed_by(guard_of(loop.body, scope)[1], scope)
+    # With no second loop in it, such a guard comes from a plain split, whose outer loop is as short as can be.
+    limits = Limits.on(loop.var, [fact for fact in facts if len(fact.part_with(_loop_vars(fact)).terms) > 1])
+    start, stop = limits.narrow(loop.start, loop.stop, scope) if limits.stops else (loop.start, loop.stop)
+    return loop if (start, stop) == (loop.start, loop.stop) else replace(loop, start=start, stop=stop)
+
+
+def _loop_vars(fact: Poly) -> set[Var]:
+    return {var for var in fact.variables if var.role == "index"}
+
+
+def _needed_by(body: Body, scope: Scope) -> list[Poly]:
+    """Facts without which `body` does nothing."""
+    facts, body = guard_of(body, scope)
+    each = [_needed_by_one(stmt, scope) for stmt in body]
+    return facts + [fact for fact in each[0] if all(fact in other for other in each[1:])] if each else facts
+
+
+def _needed_by_one(stmt: Stmt, scope: Scope) -> list[Poly]:
+    if isinstance(stmt, For) and scope.gap(stmt.stop, stmt.start) is not None:
+        forms = (fact.linear_in(stmt.var) for fact in _needed_by(stmt.body, scope))
+        falling = [form for form in forms if form and form[0].constant is not None and form[0].constant <= 0]
+        return [rest + scale * to_poly(stmt.start) for scale, rest in falling]
+    if isinstance(stmt, If):
+        return guard_of((stmt,), scope)[0]
+    return _needed_by(stmt.body, scope) if isinstance(stmt, Allocate) else []

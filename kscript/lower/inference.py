@@ -5,15 +5,18 @@ LLVM's own optimiser would do the same, but it takes several times as long as al
 
 from dataclasses import replace
 
-from kscript.arith.convert import is_pure, to_expr, to_poly
-from kscript.arith.poly import Atom, Factor, Poly, ceil_div
+from kscript.arith.convert import to_expr, to_poly
+from kscript.arith.poly import Poly, ceil_div
 from kscript.ir.build import ZERO
-from kscript.ir.nodes import Binary, Body, Buffer, Const, For, LoopKind, Reduce, Var
+from kscript.ir.nodes import Binary, Body, Buffer, Compare, Const, For, If, LoopKind, Reduce, Stmt, Var
 from kscript.ir.traverse import find
 from kscript.lower.costs import instructions
-from kscript.lower.flatten import offset_of
+from kscript.lower.flatten import offset_of, step_of
+from kscript.lower.guards import guard_of
 from kscript.lower.kinds import why_scalar
+from kscript.lower.memory import is_tile_sized
 from kscript.lower.queries import Use, allocated, extent_of, is_regular, jumps, repeats, uses
+from kscript.lower.rows import by_rows, row_division
 from kscript.lower.scopes import Scope, rewrite_loops
 from kscript.target import Target
 
@@ -25,19 +28,43 @@ _INSTRUCTIONS_PER_CHUNK = 8192  # of a parallel loop that is also vectorized
 
 
 def infer_kinds(body: Body, scope: Scope, target: Target) -> Body:
-    def infer(loop: For, scope: Scope) -> For:
-        if loop.kind not in (LoopKind.SERIAL, LoopKind.PARALLEL) or repeats(loop.body):
+    small = {buffer for buffer in allocated(body) if is_tile_sized(buffer, target)}
+
+    def infer(loop: For, scope: Scope) -> Stmt:
+        if loop.kind is LoopKind.UNROLLED or repeats(loop.body):
             return loop
-        if _suits_vectors(loop, scope):
-            vectorized = replace(loop, kind=LoopKind.VECTORIZED)
-            return _in_chunks(vectorized, scope, target) or loop if loop.kind is LoopKind.PARALLEL else vectorized
-        trips = extent_of(loop)
-        if loop.kind is LoopKind.SERIAL and trips is not None and trips <= _MOST_UNROLLED_TRIPS:
-            if trips * instructions(loop.body, target) <= _MOST_UNROLLED_INSTRUCTIONS and not jumps(loop.body):
-                return replace(loop, kind=LoopKind.UNROLLED) if scope.exact(loop.start) is not None else loop
+        division = row_division(loop, scope)
+        if loop.kind is LoopKind.PARALLEL:
+            if (division or _suits_vectors(loop, scope)) and (chunks := _in_chunks(loop, scope, target)):
+                return replace(chunks[0], body=(infer(chunks[1], scope.inside(chunks[0])),))
+            return loop
+        if division:
+            rows, columns = by_rows(loop, division, scope)
+            runs = Compare("lt", loop.start, loop.stop)
+            return If(runs, (replace(rows, body=(infer_plain(columns, scope.inside(rows)),)),))
+        return infer_plain(loop, scope)
+
+    def infer_plain(loop: For, scope: Scope) -> For:
+        if loop.kind is LoopKind.SERIAL and _suits_vectors(loop, scope):
+            return replace(loop, kind=LoopKind.VECTORIZED)
+        if loop.kind is LoopKind.SERIAL and _suits_unrolling(loop, scope, target, small):
+            return replace(loop, kind=LoopKind.UNROLLED)
         return loop
 
     return rewrite_loops(body, scope, infer)
+
+
+def _suits_unrolling(loop: For, scope: Scope, target: Target, small: set[Buffer]) -> bool:
+    trips = extent_of(loop)
+    if trips is None or trips > _MOST_UNROLLED_TRIPS or scope.exact(loop.start) is None or jumps(loop.body):
+        return False
+    if trips * instructions(loop.body, target) > _MOST_UNROLLED_INSTRUCTIONS:
+        return False
+    # Rows of whole vectors gain nothing, unless that puts them in registers or lets them be transposed there.
+    moved = [use for use in uses(loop.body) if loop.var in use.variables]
+    has_rows = any(use.writes and any(each.kind is LoopKind.VECTORIZED for each in use.loops) for use in moved)
+    inner = scope.inside(loop)
+    return not has_rows or any(use.cell.buffer in small or step_of(use.cell, loop.var, inner) == 1 for use in moved)
 
 
 def _suits_vectors(loop: For, scope: Scope) -> bool:
@@ -47,11 +74,12 @@ def _suits_vectors(loop: For, scope: Scope) -> bool:
     if not is_regular(loop.body) or why_scalar(loop):
         return False
     private, inner = allocated(loop.body), scope.inside(loop)
+    inner = inner.given(guard_of(loop.body, inner)[0])
     by_buffer: dict[Buffer, list[Use]] = {}
     for use in uses(loop.body):
         if use.cell.buffer not in private:
             by_buffer.setdefault(use.cell.buffer, []).append(use)
-            if step_of(use, loop.var, inner) not in (0, 1, -1):
+            if step_of(use.cell, loop.var, inner) not in (0, 1, -1):
                 return False
     for group in by_buffer.values():
         if not any(use.writes for use in group) or _keep_apart(group, loop, inner):
@@ -59,24 +87,6 @@ def _suits_vectors(loop: For, scope: Scope) -> bool:
         if not _only_reduce(group, loop) or (trips is not None and trips < _LEAST_REDUCED_LANES):
             return False
     return True
-
-
-def step_of(use: Use, var: Var, scope: Scope) -> int | None:
-    """How many elements the access moves on when `var` does, if that is a constant. A clamp counts as open."""
-    if not is_pure(*use.cell.indices):
-        return None
-    form = _unclamped(offset_of(use.cell, scope), var).linear_in(var)
-    return form and form[0].constant
-
-
-def _unclamped(offset: Poly, var: Var) -> Poly:
-    def opened(factor: Factor) -> Poly | None:
-        if isinstance(factor, Var) or factor.kind not in ("min", "max"):
-            return None
-        moving = [arg for arg in factor.args if var in arg.variables]
-        return _unclamped(moving[0], var) if len(moving) == 1 else None
-
-    return offset.map_factors(opened) if any(isinstance(each, Atom) for each in offset.factors()) else offset
 
 
 def _keep_apart(group: list[Use], loop: For, scope: Scope) -> bool:
@@ -95,8 +105,8 @@ def _only_reduce(group: list[Use], loop: For) -> bool:
     return len(reducers) == 1 and None not in reducers and not any(loop.var in use.variables for use in group)
 
 
-def _in_chunks(loop: For, scope: Scope, target: Target) -> For | None:
-    """A parallel loop over stretches of `loop`."""
+def _in_chunks(loop: For, scope: Scope, target: Target) -> tuple[For, For] | None:
+    """A parallel loop over stretches of `loop`, and the loop over one stretch that is to be its body."""
     start, stop = scope.exact(loop.start), scope.exact(loop.stop)
     if start is None or stop is None:
         return None
@@ -104,4 +114,5 @@ def _in_chunks(loop: For, scope: Scope, target: Target) -> For | None:
     chunk = Var(f"{loop.name}_chunk")
     first = to_expr(start + Poly.of(chunk) * length)
     stretch = replace(loop, start=first, stop=Binary("min", Binary("add", first, Const(length)), loop.stop))
-    return For(chunk, ZERO, to_expr(ceil_div(stop - start, length)), (stretch,), LoopKind.PARALLEL)
+    chunks = For(chunk, ZERO, to_expr(ceil_div(stop - start, length)), (), LoopKind.PARALLEL)
+    return chunks, replace(stretch, kind=LoopKind.SERIAL)

@@ -5,13 +5,13 @@ from dataclasses import replace
 from kscript.arith.convert import to_expr, to_poly
 from kscript.arith.poly import Poly
 from kscript.ir.build import ZERO, is_const
-from kscript.ir.nodes import Allocate, Binary, Body, Call, Const, For, LoopKind, Stmt, Var
-from kscript.ir.traverse import all_expressions, find, has_fixed_shape, map_bodies, substitute, variables
+from kscript.ir.nodes import Allocate, Binary, Body, Const, For, LoopKind, Stmt, Var
+from kscript.ir.traverse import find, has_fixed_shape, map_bodies, substitute, variables
 from kscript.lower.costs import constant_bound, is_tile, register_lanes
-from kscript.lower.guards import guard_of, trim, under
+from kscript.lower.guards import guard_of, trim, trim_to_inner_guards, under
 from kscript.lower.memory import whole_registers
-from kscript.lower.queries import PURE_CALLS, extent_of, is_spelled_out, jumps, repeats
-from kscript.lower.scopes import Scope, rewrite_loops
+from kscript.lower.queries import calls_out, extent_of, is_spelled_out, jumps, repeats
+from kscript.lower.scopes import Scope, descend
 from kscript.target import Target
 
 
@@ -23,7 +23,7 @@ def why_scalar(loop: For) -> str | None:
     for allocation in find(Allocate, loop.body):
         if not has_fixed_shape(allocation.buffer):
             return f"the shape of {allocation.buffer.name} changes as the kernel runs"
-    if any(isinstance(expr, Call) and expr.name not in PURE_CALLS for expr in all_expressions(loop.body)):
+    if calls_out(loop.body):
         return "it uses a list or a dict"
     return None
 
@@ -69,17 +69,20 @@ def _with_inner_threads(loop: For) -> For:
 def shape_loops(body: Body, scope: Scope, target: Target) -> Body:
     """A tile's loop keeps its guard and covers whole registers. Any other loop takes its guard into its bounds."""
 
-    def shape(loop: For, scope: Scope) -> For:
-        if loop.kind in (LoopKind.VECTORIZED, LoopKind.UNROLLED):
-            tile = from_zero(loop, scope, target)
-            if is_tile(tile, target):
-                return tile
-        return trim(replace(loop, kind=LoopKind.SERIAL) if loop.kind is LoopKind.UNROLLED else loop, scope)
+    def shape(stmt: Stmt) -> Stmt:
+        if not isinstance(stmt, For):
+            return stmt
+        if stmt.kind in (LoopKind.VECTORIZED, LoopKind.UNROLLED) and is_tile(
+            tile := _from_zero(stmt, scope, target), target
+        ):
+            return tile
+        loop = replace(stmt, kind=LoopKind.SERIAL) if stmt.kind is LoopKind.UNROLLED else stmt
+        return trim(trim_to_inner_guards(loop, scope), scope)
 
-    return rewrite_loops(body, scope, shape)
+    return tuple(descend(shape(stmt), scope, lambda inner, within: shape_loops(inner, within, target)) for stmt in body)
 
 
-def from_zero(loop: For, scope: Scope, target: Target) -> For:
+def _from_zero(loop: For, scope: Scope, target: Target) -> For:
     """The loop over `range(n)` under a guard, if its length has a constant bound."""
     start, stop = scope.exact(loop.start), scope.exact(loop.stop)
     if start is None or stop is None or (count := constant_bound(stop - start)) is None or count < 1:

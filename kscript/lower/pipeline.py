@@ -5,6 +5,7 @@ from kscript.ir.nodes import Buffer, For, Function, LoopKind
 from kscript.ir.program import Program
 from kscript.ir.traverse import find
 from kscript.lower.accumulators import keep_totals_in_registers
+from kscript.lower.checks import hoist_checks
 from kscript.lower.choices import load_eagerly, merge_branches
 from kscript.lower.costs import with_work
 from kscript.lower.frame import Frame
@@ -16,6 +17,7 @@ from kscript.lower.overcompute import overcompute
 from kscript.lower.privates import bind_scalars, give_lanes
 from kscript.lower.simplify import simplify
 from kscript.lower.temporaries import allocate_temporaries
+from kscript.lower.transposes import transpose_tiles
 from kscript.lower.unblock import unblock
 from kscript.lower.vectorize import vectorize
 from kscript.lower.versions import make_versions
@@ -30,12 +32,14 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
         body = unblock(allocate_temporaries(frame.function))
         body = pad_temporaries(body, target)
         body = hoist_guards(merge_branches(simplify(body, scope)), scope)
-        body = infer_kinds(settle_kinds(body), scope, target)
+        body = hoist_checks(settle_kinds(body), scope)
+        body = infer_kinds(body, scope, target)
         body = shape_loops(body, scope, target)
         body = with_work(body, scope, target)
         body = keep_totals_in_registers(body, scope, target)
         body = overcompute(body, scope, target)
         body = make_versions(body, scope, target)
+        body = transpose_tiles(body, scope, target)
         body = load_eagerly(body, scope)
         body = vectorize(body, scope, target, may_alias)
         body = give_lanes(bind_scalars(body))

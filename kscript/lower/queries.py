@@ -27,10 +27,10 @@ from kscript.ir.nodes import (
     Var,
     While,
 )
-from kscript.ir.traverse import bodies, expressions, statements, subexpressions
+from kscript.ir.traverse import all_expressions, bodies, expressions, statements, subexpressions
 from kscript.lower.scopes import Scope
 
-PURE_CALLS = {*MATH, *PRIMITIVES, *INTERNAL}
+_PURE_CALLS = {*MATH, *PRIMITIVES, *INTERNAL}
 
 # Until `vectorize` has cut a loop into vectors, this stands for the number of the lane that runs an iteration.
 LANE = Var("lane")
@@ -101,9 +101,14 @@ def jumps(body: Body) -> bool:
 
 def can_raise(*roots: Expr) -> bool:
     return any(
-        isinstance(expr, Checked) or (isinstance(expr, Call) and expr.name not in PURE_CALLS)
+        isinstance(expr, Checked) or (isinstance(expr, Call) and expr.name not in _PURE_CALLS)
         for expr in subexpressions(*roots)
     )
+
+
+def calls_out(body: Body) -> bool:
+    """Whether `body` uses a list or a dict, whose functions may fail and have effects."""
+    return any(isinstance(expr, Call) and expr.name not in _PURE_CALLS for expr in all_expressions(body))
 
 
 def is_regular(body: Body) -> bool:

@@ -23,8 +23,8 @@ from kscript.ir.nodes import (
 )
 from kscript.ir.traverse import substitute, substitution
 from kscript.lower.costs import best_lanes, constant_bound, instructions, is_tile, most_lanes, register_lanes
+from kscript.lower.flatten import step_of
 from kscript.lower.guards import Limits, trim
-from kscript.lower.inference import step_of
 from kscript.lower.interior import lifted_facts, strongest
 from kscript.lower.memory import picks_register, register_tiles
 from kscript.lower.queries import LANE, allocated, extent_of, repeats, uses
@@ -139,7 +139,7 @@ class _Strips:
         loop, inner = self._loop, self._scope.inside(self._loop)
         for use in uses(loop.body):
             is_stream = isinstance(use.stmt, Store) and use.writes and use.stmt.streaming and not use.loops
-            if is_stream and step_of(use, loop.var, inner) == 1:
+            if is_stream and step_of(use.cell, loop.var, inner) == 1:
                 address = Call("address", (substitution({loop.var: first})(use.cell),), ONE.dtype)
                 skipped = _op("mod", _op("sub", ZERO, address), self._target.line_bytes)
                 return _op("min", _op("add", first, _op("floordiv", skipped, use.cell.dtype.bytes)), stop)
