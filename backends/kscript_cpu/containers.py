@@ -110,12 +110,18 @@ def list_cell(_: Routines, code: Routine, header: Word, index: Word) -> None:
 
 
 @_routine
-def list_push(routines: Routines, code: Routine, header: Word) -> None:
+def list_push_some(routines: Routines, code: Routine, header: Word, added: Word) -> None:
+    """The cell past the end, which joins the list if `added` is 1 and not if it is 0."""
     count = header[Header.length].get()
     with code.when(count.equals(header[Header.capacity].get())):
         code.give_if(code.call(routines["list_reserve"], header, count + 1).equals(0))
-    header[Header.length].set(count + 1)
+    header[Header.length].set(count + added)
     code.give(header[Header.items].get() + count * WORD_BYTES)
+
+
+@_routine
+def list_push(routines: Routines, code: Routine, header: Word) -> None:
+    code.give(code.call(routines["list_push_some"], header, 1))
 
 
 @_routine

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 from kscript.ir.build import cast
 from kscript.ir.containers import ACCESSES, Access
 from kscript.ir.dtypes import BOOL, FLOAT64, INT64, DType
-from kscript.ir.nodes import Call, Load
+from kscript.ir.equality import equal
+from kscript.ir.nodes import Call, Cast, Checked, Expr, If, Load, Select, Store
+from kscript.ir.traverse import operands
 from kscript_llvm.abi import Fault
 from kscript_llvm.builder import global_name
 from kscript_llvm.memory import FULL
@@ -87,3 +89,35 @@ def _in_all_lanes(emitter: "ExpressionEmitter", call: Call) -> Value:
             one if lanes == 1 else function.value(f"insertelement {type} {result}, {ELEMENT[dtype]} {one}, i32 {lane}")
         )
     return Value(dtype, result, lanes)
+
+
+def _surely_read(condition: Expr) -> list[Expr]:
+    parts = operands(condition)[:1] if isinstance(condition, Select) else operands(condition)
+    return [
+        *([condition] if isinstance(condition, Load) else []),
+        *(load for part in parts for load in _surely_read(part)),
+    ]
+
+
+def _is_harmless(value: Expr, read: list[Expr]) -> bool:
+    """Whether computing `value` where it is not needed costs little and cannot fail."""
+    if isinstance(value, Load):
+        return any(equal(value, load) for load in read)
+    return not isinstance(value, (Call, Checked)) and all(_is_harmless(part, read) for part in operands(value))
+
+
+def append_without_branch(emitter: "ExpressionEmitter", branch: If) -> bool:
+    """`if c: items.append(x)` always writes past the end, and counts the cell only if `c` holds.
+
+    A filter's condition is often one that the processor cannot predict. False if `branch` is anything else.
+    """
+    match branch:
+        case If(condition, (Store(value=Call("list_append", (Load() as handle, value))),), ()) if emitter.lanes == 1:
+            if not _is_harmless(value, _surely_read(condition)):
+                return False
+        case _:
+            return False
+    count = Cast(INT64, condition)
+    args = [emitter.value(cast(arg, _wide(arg.dtype))) for arg in (count, value)]
+    _in_one_lane(emitter, Call("list_append_some", (handle, count, value), INT64), emitter.value(handle), args)
+    return True

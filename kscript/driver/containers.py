@@ -17,8 +17,13 @@ from kscript_cpu.containers import REMOVED
 
 
 class Stored(Container):
-    def __init__(self) -> None:
+    def __init__(self, items: Any = None) -> None:
         self.storage = Storage()
+        if items is not None:
+            self._fill(items)
+
+    def _fill(self, items: Any) -> None:
+        raise NotImplementedError
 
     @property
     def type(self) -> ContainerType | None:
@@ -67,8 +72,7 @@ class List(Stored, MutableSequence[Any]):
 
     kind = "List"
 
-    def __init__(self, items: Iterable[Any] = ()) -> None:
-        super().__init__()
+    def _fill(self, items: Iterable[Any]) -> None:
         self.extend(items)
 
     @classmethod
@@ -167,8 +171,7 @@ class Dict(Stored, MutableMapping[Any, Any]):
 
     kind = "Dict"
 
-    def __init__(self, items: Mapping[Any, Any] | Iterable[tuple[Any, Any]] = ()) -> None:
-        super().__init__()
+    def _fill(self, items: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> None:
         pairs = list(items.items() if isinstance(items, Mapping) else items)
         if pairs and self.type is None:
             keys, values = (reduce(promote, map(type_of, column)) for column in zip(*pairs, strict=True))

@@ -53,6 +53,7 @@ ACCESSES = {
     "list_get": Access("{0}[{1}]", "list_cell", "read", "index"),
     "list_set": Access("{0}[{1}] = {2}", "list_cell", "write", "index"),
     "list_append": Access("{0}.append({1})", "list_push", "write", "memory"),
+    "list_append_some": Access("{0}.extend([{2}] * {1})", "list_push_some", "write", "memory"),  # 0 or 1 times
     "list_insert": Access("{0}.insert({1}, {2})", "list_open", "write", "memory"),
     "list_delete": Access("del {0}[{1}]", "list_close", "change", "index"),
     "list_clear": Access("{0}.clear()", "list_clear", "change"),
