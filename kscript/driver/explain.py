@@ -13,6 +13,7 @@ from kscript.driver.display import Text
 from kscript.errors import ScheduleError
 from kscript.ir.nodes import Const, Function, LoopKind, Var
 from kscript.ir.printer import expression
+from kscript.lower.pipeline import scalar_loops
 from kscript.target import Target
 
 if TYPE_CHECKING:
@@ -52,9 +53,8 @@ def _possible_kinds(schedule: Schedule, loop: str) -> Iterator[str]:
 
 
 def _rows(schedule: Schedule, sizes: Mapping[Var, int], target: Target) -> Iterator[list[str]]:
-    function = schedule.kernel.function
-    hoisted, seen = hoist_inits(function), set()
-    for site in sites(function):
+    hoisted, seen = hoist_inits(schedule.function), set()
+    for site in sites(schedule.function):
         indent = ""
         for depth, level in enumerate(site.path, 1):
             if level.index is None and level.var not in seen:
@@ -73,5 +73,7 @@ def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 def explain(schedule: Schedule, sizes: Mapping[Var, int], target: Target) -> Text:
     given = ", ".join(f"{size.name} = {value}" for size, value in sizes.items())
     caches = ", ".join(f"L{n} {_amount(size)}" for n, size in enumerate(target.cache_bytes, 1))
-    heading = f"{schedule.kernel.function.name}{f' at {given}' * bool(given)}, with caches of {caches}"
-    return Text("\n".join([heading, "", *_aligned([_HEADINGS, *_rows(schedule, sizes, target)]), ""]))
+    heading = f"{schedule.function.name}{f' at {given}' * bool(given)}, with caches of {caches}"
+    table = _aligned([_HEADINGS, *_rows(schedule, sizes, target)])
+    cliffs = [f"\nLoop {loop} will not be vector code: {why}." for loop, why in scalar_loops(schedule.function).items()]
+    return Text("\n".join([heading, "", *table, *cliffs, ""]))

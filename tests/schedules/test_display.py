@@ -142,3 +142,10 @@ def test_the_roofline_places_timings_under_the_limits(monkeypatch):
         np.testing.assert_allclose(line.get_ydata(), np.minimum(line.get_xdata() * gbps, 100))
     with pytest.raises(ValueError, match="'numpy' has no count"):
         ks.plot_roofline({"numpy": Timing((1.0, 1.0), None, 8)})
+
+
+def test_explain_says_why_a_marked_loop_is_not_vector_code(sch):
+    sch.vectorize("j_i")
+    assert "not be vector code" not in sch.explain()
+    sch.vectorize("i_i")
+    assert "Loop i_i will not be vector code: the loop j_i inside it is vectorized instead." in sch.explain()
