@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from typing import TypeAlias
+from math import prod
+from typing import NamedTuple, TypeAlias
 
 from kscript.errors import DeviceError, Span
 from kscript.runtime.device import Device
@@ -11,6 +12,18 @@ from kscript.target import Target
 Extents: TypeAlias = tuple[int, int, int]
 Launcher: TypeAlias = Callable[[Extents, Extents, bytes, int, object], None]
 """Takes the grid, the block, the packed parameters, the bytes of shared memory and what `begin` gave."""
+
+
+class Matrix(NamedTuple):
+    """A dense array that tensor copies read in boxes, whose rows are 128 bytes long and get swizzled."""
+
+    item_bytes: int
+    shape: tuple[int, ...]
+    box: tuple[int, ...]
+
+    @property
+    def byte_strides(self) -> list[int]:
+        return [prod(self.shape[axis + 1 :]) * self.item_bytes for axis in range(len(self.shape))]
 
 
 class Gpu(Device):
@@ -33,6 +46,10 @@ class Gpu(Device):
     @abstractmethod
     def end(self, foreign_streams: Collection[int]) -> None:
         """Finish a call, after which its memory may be freed. Later work on `foreign_streams` comes after it."""
+
+    @abstractmethod
+    def tensor_map(self, address: int, matrix: Matrix) -> bytes:
+        """The 128 bytes that describe it to a kernel."""
 
     def label(self, address: int, name: str) -> None:
         """Say what an allocation holds, for the messages of a device that checks accesses."""

@@ -7,13 +7,13 @@ from math import prod
 from pathlib import PurePath
 
 from kscript.errors import Span
-from kscript.ir.dtypes import BOOL, INT32, INT64, UINT8
+from kscript.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT8
 from kscript.ir.launches import AXIS_LIMITS, THREAD_AXES, WIDEST_ACCESS, Launch, shared_bytes_of
-from kscript.ir.nodes import Allocate, Buffer, Call, Const, Effect, Expr, For, Reduce, Stmt, Var
+from kscript.ir.nodes import Allocate, Buffer, Call, Cast, Const, Effect, Expr, For, Reduce, Stmt, Var
 from kscript.ir.program import ArrayArgument, Program
 from kscript.ir.traverse import find, free_names
 from kscript.target import Target
-from kscript_cuda import effects
+from kscript_cuda import effects, tensor_cores
 from kscript_cuda.remainder import remainder
 from kscript_llvm.abi import Fault, Module, Status
 from kscript_llvm.builder import FunctionBuilder, ModuleBuilder
@@ -27,13 +27,20 @@ _GLOBAL = "ptr addrspace(1)"
 _FIRST_NODE = 1 << 20  # above the metadata that the builder numbers
 
 
+TensorMap = tuple[Buffer, tuple[int, ...]]  # an array, and the shape of the boxes that are copied from it
+
+
 @dataclass(slots=True)
 class Entry:
-    """A kernel takes the address of the fault record, and then `parameters`: buffers, then scalars by width."""
+    """A kernel takes `maps`, the address of the fault record, and `parameters`: buffers, then scalars by width.
+
+    Each of `maps` has the shape of its array.
+    """
 
     name: str
     parameters: list[Buffer | Var]
     block: tuple[int, ...]
+    maps: dict[TensorMap, tuple[Expr, ...]]
     shared_bytes: int = 0
     can_fail: bool = False
 
@@ -54,18 +61,23 @@ class DeviceModule:
         block = tuple(_constant(launch.extent(axis)) for axis in THREAD_AXES)
         own = {loop.var for loop in launch.loops.values()}
         name = f"{_ascii(self.program.name).replace('.', '_')}_launch{len(self._annotations)}"
+        copies = [effect for effect in find(Effect, launch.body) if effect.name == "copy_tensor"]
+        maps = {_map_key(effect): effect.values[: len(effect.values) // 3] for effect in copies}
         used = [each for each in free_names(launch.body) if each not in own]
-        entry = Entry(name, sorted(used, key=lambda each: -each.dtype.bytes if isinstance(each, Var) else -16), block)
+        entry = Entry(
+            name, sorted(used, key=lambda each: -each.dtype.bytes if isinstance(each, Var) else -16), block, maps
+        )
         about = (
             f'name: "{name}", unit: {self._unit}, type: !DISubroutineType(types: !{{}}), spFlags: DISPFlagDefinition'
         )
         scope = self._node(f"distinct !DISubprogram({about})")
-        types = [_GLOBAL, *map(self._parameter_type, entry.parameters)]
+        types = [*["ptr byval([128 x i8]) align 64"] * len(maps), _GLOBAL, *map(self._parameter_type, entry.parameters)]
         attributes = f'convergent "no-jump-tables"="true" !dbg {scope}'
         function = self.builder.function(name, "void", types, attributes=attributes)
-        self._annotations.append(
-            self._node(f'!{{ptr {function.symbol}, !"kernel", i32 1, !"maxntidx", i32 {prod(block)}}}')
-        )
+        notes = f'ptr {function.symbol}, !"kernel", i32 1, !"maxntidx", i32 {prod(block)}'
+        if maps:
+            notes += f', !"grid_constant", !{{{", ".join(f"i32 {n + 1}" for n in range(len(maps)))}}}'
+        self._annotations.append(self._node(f"!{{{notes}}}"))
         _KernelEmitter(self, function, entry, scope).kernel(launch)
         return entry
 
@@ -113,6 +125,11 @@ def _constant(extent: Expr) -> int:
     return int(extent.value)
 
 
+def _map_key(copy: Effect) -> TensorMap:
+    rank = len(copy.values) // 3
+    return copy.cells[2].buffer, tuple(map(_constant, copy.values[rank : 2 * rank]))
+
+
 def _ascii(name: str) -> str:
     return re.sub(r"[^\w.]|^(?=\d)", "_", name, flags=re.ASCII)
 
@@ -130,7 +147,9 @@ class _KernelEmitter(StatementEmitter):
         self._scope = scope
 
     def kernel(self, launch: Launch) -> None:
-        for parameter, ref in zip(self._entry.parameters, self.function.params[1:], strict=True):
+        for parameter, ref in zip(
+            self._entry.parameters, self.function.params[len(self._entry.maps) + 1 :], strict=True
+        ):
             if isinstance(parameter, Buffer):
                 self.storages[parameter] = Storage(self._generic(ref), parameter.dtype, 0)
             elif parameter.role == "size":
@@ -184,7 +203,10 @@ class _KernelEmitter(StatementEmitter):
         if span is not None:
             self.function.location = self._module.location(span, self._scope)
         if isinstance(stmt, Effect):
-            effects.emit(self, stmt)
+            if stmt.name == "copy_tensor":
+                tensor_cores.copy_tensor(self, stmt, self.function.params[list(self._entry.maps).index(_map_key(stmt))])
+            else:
+                effects.EMITTERS[stmt.name](self, stmt)
             self.memory.forget()
         else:
             super().statement(stmt)
@@ -192,6 +214,14 @@ class _KernelEmitter(StatementEmitter):
     def _translate(self, expr: Expr) -> Operand:
         if isinstance(expr, Call) and expr.name == "fmod" and expr.dtype.bits > 16:
             return remainder(self.ops, *map(self.value, expr.args))
+        if (
+            isinstance(expr, Cast)
+            and (expr.value.dtype, expr.dtype) == (FLOAT32, BFLOAT16)
+            and self.target.capability >= 80
+        ):
+            single = self.value(expr.value)
+            rounded = self.function.pure(f"fptrunc {single.typed} to bfloat", single.ref)
+            return Value(BFLOAT16, self.function.pure(f"bitcast bfloat {rounded} to i16", rounded))
         return super()._translate(expr)
 
     def fail(self, fault: Fault | None, values: Sequence[Value]) -> None:
@@ -199,7 +229,7 @@ class _KernelEmitter(StatementEmitter):
         assert fault is not None
         self._entry.can_fail = True
         function = self.function
-        record, status = self._generic(function.params[0]), self._module.status_of(fault)
+        record, status = self._generic(function.params[len(self._entry.maps)]), self._module.status_of(fault)
         claim = function.value(f"cmpxchg ptr {record}, i64 0, i64 {status} monotonic monotonic")
         with function.when(function.value(f"extractvalue {{i64, i1}} {claim}, 1")):
             for number, value in enumerate(values, 1):

@@ -93,6 +93,10 @@ class _Planner:
         entry = self._module.add(launch)
         buffers = [self._slot(each) for each in entry.parameters if isinstance(each, Buffer)]
         scalars = [[self._slot(each), each.dtype.name] for each in entry.parameters if isinstance(each, Var)]
+        maps = [
+            [self._slot(buffer), buffer.dtype.bytes, list(map(self._formula, shape)), list(box)]
+            for (buffer, box), shape in entry.maps.items()
+        ]
         self._shared_bytes[entry.name] = entry.shared_bytes
         grid = [self._formula(launch.extent(axis)) for axis in BLOCK_AXES]
-        return ["launch", entry.name, grid, list(entry.block), buffers, scalars, entry.can_fail]
+        return ["launch", entry.name, grid, list(entry.block), maps, buffers, scalars, entry.can_fail]

@@ -1,5 +1,6 @@
 """Runs the host's part of a kernel: its checks, temporaries and launches, as `generate` wrote them down."""
 
+import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -17,7 +18,7 @@ from kscript.runtime.arguments import Array
 from kscript.runtime.faults import fault_error
 from kscript.runtime.interface import Binary
 from kscript.target import Target
-from kscript_cuda.device import Extents, Gpu, Launcher
+from kscript_cuda.device import Extents, Gpu, Launcher, Matrix
 from kscript_cuda.formulas import decode, variable
 from kscript_llvm.abi import FAULT_VALUES, Status
 
@@ -38,7 +39,7 @@ class _Allocate(NamedTuple):
 
 
 class _Launch(NamedTuple):
-    """Its parameters are the addresses in `slots`, and then `scalars`."""
+    """Its parameters are the tensor maps of `matrices`, the addresses in `slots`, and then `scalars`."""
 
     launcher: Launcher
     grid: Extents
@@ -48,6 +49,7 @@ class _Launch(NamedTuple):
     slots: tuple[int, ...]
     scalars: bytes
     can_fail: bool
+    matrices: tuple[tuple[int, Matrix], ...]
 
 
 class Plan:
@@ -99,15 +101,17 @@ class Plan:
                 case "for", slot, start, stop, inner:
                     for values[variable(slot)] in range(value(start), value(stop)):
                         yield from self.steps(inner, values)
-                case "launch", name, grid, block, buffers, scalars, can_fail:
+                case "launch", name, grid, block, maps, buffers, scalars, can_fail:
                     extents = self._grid(*map(value, grid))
                     if min(extents) > 0:
                         slots, shared_bytes = (_RECORD, *buffers), self.details["entries"][name]
                         packed = b"".join(_packed(values[variable(slot)], dtype) for slot, dtype in scalars)
-                        packer = struct.Struct(f"<{len(slots)}Q")
-                        yield _Launch(
-                            self._launchers[name], extents, tuple(block), shared_bytes, packer, slots, packed, can_fail
-                        )
+                        matrices = [
+                            (at, Matrix(item, tuple(map(value, shape)), tuple(box))) for at, item, shape, box in maps
+                        ]
+                        geometry = extents, tuple(block), shared_bytes
+                        packing = struct.Struct(f"<{len(slots)}Q"), slots, packed
+                        yield _Launch(self._launchers[name], *geometry, *packing, can_fail, tuple(matrices))
 
     def _grid(self, x: int, y: int, z: int) -> Extents:
         for axis, extent in zip(BLOCK_AXES, (x, y, z), strict=True):
@@ -116,6 +120,14 @@ class Plan:
                 hint = "Fuse the loops over blocks and bind them to blockIdx.x, or give each block more work."
                 raise DeviceError(f"{problem}, and a GPU has {AXIS_LIMITS[axis]:,}", hint=hint)
         return x, y, z
+
+
+@functools.lru_cache(256)
+def _tensor_map(gpu: Gpu, address: int, matrix: Matrix) -> bytes:
+    """The driver cannot describe an empty array, but then nothing is copied from it."""
+    if max(matrix.shape) >= 1 << 31:
+        raise DeviceError(f"tensor copies cannot read an array of shape {matrix.shape}: an axis is too long")
+    return gpu.tensor_map(address, matrix) if min(matrix.shape) > 0 else bytes(128)
 
 
 def _packed(value: Any, dtype: str) -> bytes:
@@ -153,14 +165,15 @@ class Run:
                 if isinstance(step, _Allocate):
                     self._allocate(step, places, owners)
                     continue
-                launcher, grid, block, shared_bytes, packer, slots, scalars, can_fail = step
+                launcher, grid, block, shared_bytes, packer, slots, scalars, can_fail, matrices = step
                 if can_fail and _RECORD not in owners:
                     self._allocate(_Allocate(_RECORD, "the fault record", _RECORD_BYTES), places, owners)
                     self._plan.gpu.upload(places[_RECORD], np.zeros(_RECORD_BYTES, np.uint8))
+                parameters = packer.pack(*[places[slot] for slot in slots]) + scalars
+                for slot, matrix in reversed(matrices):
+                    parameters = _tensor_map(self._plan.gpu, places[slot], matrix) + parameters
                 try:
-                    launcher(
-                        grid, block, packer.pack(*[places[slot] for slot in slots]) + scalars, shared_bytes, stream
-                    )
+                    launcher(grid, block, parameters, shared_bytes, stream)
                 finally:  # What a simulator finds after a thread has failed is only a consequence.
                     if can_fail:
                         self._raise_fault(places[_RECORD])

@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from kscript.errors import DeviceError, Span
 from kscript.runtime.arguments import Array
 from kscript.target import Target
-from kscript_cuda.device import Extents, Gpu, Launcher
+from kscript_cuda.device import Extents, Gpu, Launcher, Matrix
+from kscript_cuda.simulator.hopper import tensor_map
 from kscript_cuda.simulator.memory import GlobalMemory
 from kscript_cuda.simulator.parse import parse
 from kscript_cuda.simulator.run import Kernel
@@ -73,6 +74,9 @@ class SimulatedGpu(Gpu):
             return launch
 
         return {name: launcher(Kernel(entry, lines)) for name, entry in parse(ptx.decode()).items()}
+
+    def tensor_map(self, address: int, matrix: Matrix) -> bytes:
+        return tensor_map(address, matrix.item_bytes, matrix.shape, matrix.byte_strides, matrix.box)
 
     def begin(self, foreign_streams: Collection[int]) -> object:
         return None

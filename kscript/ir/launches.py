@@ -43,6 +43,17 @@ EFFECTS = {
     "copy_async": "shared destination, global source; bytes, whether to read rather than fill with zeros",
     "commit_copies": "",
     "wait_copies": "; how many groups may be pending",
+    "load_matrices": "4 registers, this thread's row in shared memory; whether to transpose",
+    "mma": "4 sums, 4 registers of the left factor, 2 of the right; a value of the factors' type",
+    "wgmma": "sums, left tile, right tile; columns, then for each tile whether it is transposed and its panel's bytes",
+    "begin_products": "all the sums",
+    "commit_products": "",
+    "wait_products": "all the sums; how many groups may be pending",
+    "fence_proxy": "",
+    "init_barrier": "memory barrier",
+    "expect_bytes": "memory barrier; bytes",
+    "wait_barrier": "memory barrier; parity of the phase",
+    "copy_tensor": "shared destination, memory barrier, global array; its shape, the box's shape, the box's corner",
 }
 
 

@@ -114,6 +114,7 @@ class Scheduler:
     stream = method(marks.stream)
     bind = method(threads.bind)
     pipeline = method(threads.pipeline)
+    tensorize = method(threads.tensorize)
     compute_at = method(placement.compute_at)
     reverse_compute_at = method(placement.reverse_compute_at)
     store_at = method(placement.store_at)

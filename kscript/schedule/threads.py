@@ -3,15 +3,18 @@
 from dataclasses import replace
 from math import prod
 
-from kscript.analysis.inits import reduction_loops
+from kscript.analysis.inits import init_depth, reduction_loops
+from kscript.analysis.products import find_product, perfect_nest
 from kscript.analysis.sites import Unproved, sites
 from kscript.arith.convert import to_expr, to_poly
 from kscript.ir.launches import AXIS_LIMITS, BLOCK_AXES, MOST_STAGES, MOST_THREADS, THREAD_AXES, VIRTUAL_AXES
 from kscript.ir.nodes import Block, For, Function, LoopKind
 from kscript.ir.printer import expression
-from kscript.ir.traverse import find, written_buffers
-from kscript.schedule.edit import context_in, path_to, replace_loop, whole_number
+from kscript.ir.tensor_cores import TENSOR_INTRINSICS
+from kscript.ir.traverse import find, substitute, written_buffers
+from kscript.schedule.edit import context_in, path_to, replace_loop, site_for, whole_number
 from kscript.schedule.primitive import Proposal, primitive
+from kscript.schedule.reductions import decompose_reduction
 
 
 def _most_iterations(kernel: Function, loop: For) -> int | None:
@@ -73,3 +76,24 @@ def pipeline(kernel: Function, loop: For, stages: int) -> Proposal:
         raise Unproved("it fills no shared tile", hint=hint)
     stages = whole_number(stages, "the number of stages", most=MOST_STAGES)
     return Proposal(replace_loop(kernel, loop, replace(loop, stages=stages)))
+
+
+@primitive("tensorize loop {loop}")
+def tensorize(kernel: Function, loop: For, intrinsic: str) -> Proposal:
+    """Multiply a tile on tensor cores: "mma" by a warp, or "wgmma" by four. These threads take `threadIdx.x`.
+
+    `loop` is the first of three that run `C += A * B` on 16-bit floats, with C in a local cache and A and B shared.
+    """
+    path_to(kernel, loop)
+    if intrinsic not in TENSOR_INTRINSICS:
+        raise Unproved(
+            f"there is no intrinsic {intrinsic!r}", hint=f"The intrinsics are: {', '.join(TENSOR_INTRINSICS)}."
+        )
+    loops, block = perfect_nest(loop)
+    find_product(loops, substitute(block.body, {axis.var: axis.binding for axis in block.axes}), intrinsic)
+    site = site_for(kernel, block)
+    moves = bool(block.init) and init_depth(site) > len(site.path) - len(loops)
+    if moves:
+        kernel = decompose_reduction(kernel, block, loop).kernel
+    loop = next(each for each in find(For, kernel.body) if each.var is loop.var)
+    return Proposal(replace_loop(kernel, loop, replace(loop, intrinsic=intrinsic)), moves=moves)

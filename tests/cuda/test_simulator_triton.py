@@ -87,7 +87,7 @@ def test_tensor_copies():
 
     def described(matrix):
         def encode(address_of):
-            return tensor_map(address_of(matrix), 2, matrix.shape, matrix.strides[0], (64, 64), 128)
+            return tensor_map(address_of(matrix), 2, matrix.shape, matrix.strides, (64, 64))
 
         return encode, *map(np.int32, matrix.shape), np.int64(matrix.shape[1]), np.int64(1)
 

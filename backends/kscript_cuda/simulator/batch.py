@@ -93,7 +93,9 @@ class Batch:
 
     def get(self, register: Register) -> Lanes:
         values = self._registers.get(register.name)
-        return _UNSET[register.bits] if values is None else self.of_running(values)
+        if values is None:
+            return _UNSET[register.bits]
+        return values if self.lanes is None or len(values) == 1 else values[self.lanes]
 
     def set(self, register: Register, values: Lanes) -> None:
         if self.lanes is not None:

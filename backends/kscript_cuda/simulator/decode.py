@@ -70,6 +70,9 @@ class Decoder:
         if len(types) != len(self.operands) - 1:
             raise Unknown
         write, reads = writer(self.operands[0]), list(map(reader, self.operands[1:], types))
+        if len(reads) == 2:
+            first, second = reads
+            return lambda batch: write(batch, function(first(batch), second(batch)))
         return lambda batch: write(batch, function(*[read(batch) for read in reads]))
 
 
@@ -98,7 +101,7 @@ def reader(operand: Operand, type: str) -> Reader:
         return lambda batch: ~batch.get(operand)
     if RAW[operand.bits] != raw:
         return lambda batch: batch.get(operand).astype(raw).view(dtype)
-    return lambda batch: batch.get(operand).view(dtype)
+    return (lambda batch: batch.get(operand)) if dtype == raw else lambda batch: batch.get(operand).view(dtype)
 
 
 def writer(operand: Operand) -> Writer:
@@ -110,7 +113,9 @@ def writer(operand: Operand) -> Writer:
     raw = RAW[operand.bits]
 
     def write(batch: Batch, values: Lanes) -> None:
-        batch.set(operand, values.view(raw) if values.itemsize == raw.itemsize else values.astype(raw))
+        if values.dtype is not raw:
+            values = values.view(raw) if values.itemsize == raw.itemsize else values.astype(raw)
+        batch.set(operand, values)
 
     return write
 

@@ -2,6 +2,7 @@
 
 import struct
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -29,20 +30,21 @@ from kscript_cuda.simulator.warps import DIVERGENT_WARP, accumulators, left_oper
 
 _WARPGROUP = 4 * WARP
 _CHUNK = 16  # bytes, the unit that swizzling moves
-_TENSOR_MAP = struct.Struct("<QQQQQQII72x")
+_SWIZZLE = 128  # bytes in a row of a copied box
+_MOST_AXES = 5
+_TENSOR_MAP = struct.Struct(f"<{2 + 2 * _MOST_AXES}Q{_MOST_AXES}I12x")
 
 
 def tensor_map(
-    pointer: int, item_bytes: int, shape: tuple[int, int], row_bytes: int, box: tuple[int, int], swizzle_bytes: int
+    pointer: int, item_bytes: int, shape: Sequence[int], byte_strides: Sequence[int], box: Sequence[int]
 ) -> bytes:
-    """What the driver would encode for a matrix. The real layout of these 128 bytes is not public."""
-    if pointer % _CHUNK or row_bytes % _CHUNK or min(shape) < 1 or max(box) > 256 or box[1] * item_bytes % _CHUNK:
-        raise ValueError("a tensor map needs a matrix that is not empty, with rows aligned to 16 bytes")
-    if swizzle_bytes and box[1] * item_bytes != swizzle_bytes:
-        raise ValueError("the rows of a swizzled box must be as wide as the swizzle")
-    return _TENSOR_MAP.pack(
-        pointer, shape[0], shape[1] * item_bytes, row_bytes, box[0], box[1] * item_bytes, item_bytes, swizzle_bytes
-    )
+    """Stands in for what the driver encodes, under the same conditions. The real layout of the bytes is not public."""
+    if any(each % _CHUNK for each in (pointer, *byte_strides[:-1])) or min(shape) < 1 or max(box) > 256:
+        raise ValueError("a tensor map needs an array that is not empty, with rows aligned to 16 bytes")
+    if box[-1] * item_bytes != _SWIZZLE:
+        raise ValueError(f"the rows of a box must have {_SWIZZLE} bytes")
+    units = [1] * (_MOST_AXES - len(shape))
+    return _TENSOR_MAP.pack(pointer, item_bytes, *units, *shape, *units, *byte_strides, *units, *box)
 
 
 def _swizzled(addresses: Lanes, width: Lanes | int) -> Lanes:
@@ -140,40 +142,42 @@ def _elect(decoder: Decoder) -> Gated:
 # Tensor copies
 
 
-def _read_box(batch: Batch, encoded: bytes, first_column: int, first_row: int) -> tuple[Lanes, int]:
-    """The chunks of a box, with zeros outside the matrix, and the width of its swizzle."""
-    pointer, height, width, row_bytes, box_height, box_width, item, swizzle = _TENSOR_MAP.unpack(encoded)
-    rows, columns = first_row + np.arange(box_height)[:, None], first_column * item + np.arange(0, box_width, item)
-    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-    box = np.zeros((box_height, box_width // item, item), np.uint8)
+def _read_box(batch: Batch, encoded: bytes, corner: Sequence[int]) -> Lanes:
+    """The chunks of a box, with zeros outside the array. `corner` starts with the last axis."""
+    pointer, item, *fields = _TENSOR_MAP.unpack(encoded)
+    shape, byte_strides, extents = np.array(fields).reshape(3, _MOST_AXES)
+    cells = np.indices(extents).reshape(_MOST_AXES, -1).T + np.array([*corner, *[0] * _MOST_AXES])[_MOST_AXES - 1 :: -1]
+    inside = ((cells >= 0) & (cells < shape)).all(axis=1)
+    box = np.zeros((len(cells), item), np.uint8)
     if inside.any():
         thread = batch.running
         batch.lanes = thread.repeat(inside.sum())
-        for region, offsets in batch.locate("global", (pointer + rows * row_bytes + columns)[inside], item, "read"):
+        for region, offsets in batch.locate("global", pointer + cells[inside] @ byte_strides, item, "read"):
             box[inside] = region.read(offsets, item, batch.of_running(batch.stamps), batch.instruction)
         batch.lanes = thread
-    return box.reshape(-1, _CHUNK), swizzle
+    return box.reshape(-1, _CHUNK)
 
 
 def _copy_tensor(decoder: Decoder) -> Action:
-    for modifier in ("tensor", "2d", "mbarrier::complete_tx::bytes"):
+    for modifier in ("tensor", "mbarrier::complete_tx::bytes"):
         decoder.need(modifier)
     decoder.ignore("tile")
     source = decoder.operands[1]
     if (state_space(decoder), state_space(decoder)) != ("shared", "global") or not isinstance(source, Address):
         raise Unknown
     to, encoded, signal = map(address, decoder.operands, ("shared", None, "shared"))
+    decoder.need(f"{len(source.coordinates)}d")
     coordinates = [reader(coordinate, "s32") for coordinate in source.coordinates]
 
     def copy_one(batch: Batch) -> None:
         ((region, (start,)),) = batch.locate(None, encoded(batch), 64, "read")
         description = region.data[start : start + _TENSOR_MAP.size].tobytes()
-        chunks, swizzle = _read_box(batch, description, *(int(read(batch)[0]) for read in coordinates))
+        chunks = _read_box(batch, description, [int(read(batch)[0]) for read in coordinates])
         batch.check(to(batch) % 128 == 0, "misaligned write", "copies a tensor to an address not aligned to 128 bytes")
         barriers = batch.unit(_Barriers)
         barrier, places = barriers[barriers.offsets(signal)[0]], to(batch) + np.arange(len(chunks)) * _CHUNK
         batch.lanes = batch.running.repeat(len(chunks))
-        ((shared, offsets),) = batch.locate("shared", _swizzled(places, swizzle or _CHUNK), _CHUNK, "write")
+        ((shared, offsets),) = batch.locate("shared", _swizzled(places, _SWIZZLE), _CHUNK, "write")
         stamps = batch.of_running(batch.stamps)
         shared.write(offsets, chunks, stamps, batch.instruction)
         shared.restamp(offsets, _CHUNK, stamps | IN_FLIGHT, batch.instruction)

@@ -36,6 +36,7 @@ def _operator(decoder: Decoder) -> Action:
     type = decoder.type()
     if is_float(type):
         return floats.arithmetic(decoder, type)
+    type = f"b{_bits(type)}" if decoder.name in ("add", "sub") else type  # as registers hold it, which is quicker
     return decoder.compute(_OPERATORS[decoder.name], *[type] * (len(decoder.operands) - 1))
 
 

@@ -3,6 +3,7 @@
 import linecache
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -22,13 +23,18 @@ class SimulationError(DeviceError):
     """The simulated code did something whose outcome on a GPU is undefined."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _Step:
     """With no `action` the threads go to `target`, or exit if there is none."""
 
     guard: Reader | None
     action: Action | Gated | None
     target: int | None = None
+
+    @cached_property
+    def plain(self) -> Action | None:
+        """The action, if every thread that gets here just runs it."""
+        return None if self.guard or isinstance(self.action, Gated) else self.action
 
 
 def _trap(batch: Batch) -> None:
@@ -115,11 +121,17 @@ class _Scheduler:
         """Run these threads until they part, wait or catch up with others."""
         batch, steps = self._batch, self._kernel.steps
         others = min(self._ready, default=len(steps))
+        self._moved |= steps[position].plain is not None
         while position < others:
             step = steps[position]
+            batch.instruction = position
+            if step.plain:
+                batch.lanes = None if len(lanes) == batch.size else lanes
+                step.plain(batch)
+                position += 1
+                continue
             if position in self._waiting:
                 lanes = _union(lanes, self._waiting.pop(position))
-            batch.instruction = position
             taking, skipping = self._select(lanes, step.guard)
             if isinstance(step.action, Gated) and len(taking):
                 taking, held = self._select(taking, step.action.gate)

@@ -1,13 +1,15 @@
 """Software pipelines: a loop fetches the shared tiles of later iterations while it computes on those of this one."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from kscript.arith.convert import is_pure, to_expr, to_poly
 from kscript.arith.poly import Poly
 from kscript.errors import ScheduleError
-from kscript.ir.build import TRUE, ZERO
+from kscript.ir.build import ONE, TRUE, ZERO
 from kscript.ir.nodes import (
     Allocate,
+    Block,
     Body,
     Buffer,
     Compare,
@@ -15,15 +17,14 @@ from kscript.ir.nodes import (
     Effect,
     For,
     Load,
-    LoopKind,
     Select,
     Stmt,
     Store,
     Var,
 )
-from kscript.ir.traverse import rewrite_statements, substitute, written_buffers
+from kscript.ir.traverse import find, rewrite_statements, substitute, written_buffers
 from kscript.lower.gpu.barriers import BARRIER
-from kscript.lower.gpu.leaves import guarded, with_leading_axes
+from kscript.lower.gpu.leaves import guarded, leaf, leaves, with_leading_axes
 from kscript.lower.gpu.threads import Threads
 from kscript.lower.queries import allocated, uses
 from kscript.target import Target
@@ -38,11 +39,11 @@ def pipeline_loops(body: Body, threads: Threads, target: Target) -> Body:
     return rewrite_statements(body, rule)
 
 
-def _unwrapped(body: Body) -> tuple[list[Buffer], list[Stmt]]:
+def unwrapped(body: Body) -> tuple[list[Buffer], list[Stmt]]:
     buffers, statements = [], []
     for stmt in body:
         if isinstance(stmt, Allocate):
-            inner = _unwrapped(stmt.body)
+            inner = unwrapped(stmt.body)
             buffers += [stmt.buffer, *inner[0]]
             statements += inner[1]
         else:
@@ -68,35 +69,72 @@ def _fills(loop: For, buffers: list[Buffer], statements: list[Stmt]) -> dict[Buf
     return fills
 
 
+class Stages:
+    """The frame of a pipeline. Iteration number `done` uses copy `slot` of each tile."""
+
+    def __init__(self, loop: For, compute: Body) -> None:
+        self.slot = Var("slot")
+        self.done = Poly.of(loop.var) - to_poly(loop.start)
+        self._loop, self._compute = loop, compute
+        waits = [effect for effect in find(Effect, compute) if effect.name == "wait_products"]
+        # A lone wgmma can run on into the next iteration, for which it keeps one more copy of its tiles.
+        self._late = waits if loop.stages > 2 and len(list(leaves(compute))) == 1 else []
+        self.lead = loop.stages - 1 - len(self._late)
+
+    def run(
+        self,
+        tiles: Sequence[Buffer],
+        fetch: Body,
+        commit: Body,
+        before_fetch: Body,
+        before_compute: Body,
+        threads: Threads,
+    ) -> Body:
+        loop, slot = self._loop, self.slot
+        compute = rewrite_statements(
+            self._compute,
+            lambda stmt: replace(stmt, values=(ONE,)) if stmt in self._late and isinstance(stmt, Effect) else stmt,
+        )
+        compute, staged = (*before_compute, *compute), []
+        for tile in tiles:
+            copies, (marker, *rest) = with_leading_axes((leaf(*fetch), *compute), tile, [(slot, Const(loop.stages))])
+            assert isinstance(marker, Block)
+            fetch, compute = marker.body, tuple(rest)
+            threads.copies[copies] = threads.copies.get(tile, frozenset())
+            threads.synchronised.add(copies)
+            staged.append(copies)
+
+        def fetching(count: Poly) -> Body:
+            values = {loop.var: to_expr(to_poly(loop.start) + count), slot: to_expr(count % loop.stages)}
+            return *guarded(substitute(fetch, values), [Compare("lt", values[loop.var], loop.stop)]), *commit
+
+        ahead = Var(f"{loop.name}_ahead")
+        steady = (
+            *before_fetch,
+            *fetching(self.done + self.lead),
+            *substitute(compute, {slot: to_expr(self.done % loop.stages)}),
+        )
+        prologue = For(ahead, ZERO, Const(self.lead), fetching(Poly.of(ahead)))
+        body: Body = (prologue, replace(loop, body=steady, stages=1), *self._late, BARRIER)
+        for buffer in staged:
+            body = (Allocate(buffer, body),)
+        return body
+
+
 def _pipelined(loop: For, threads: Threads, target: Target) -> Body:
-    buffers, statements = _unwrapped(loop.body)
-    fills, slot, stages = _fills(loop, buffers, statements), Var("slot"), loop.stages
-    parts = [tuple(stmt for stmt in statements if (stmt in fills.values()) == is_fill) for is_fill in (True, False)]
-    whole: Body = tuple(For(slot, ZERO, ZERO, part) for part in parts)
-    for position, tile in enumerate(buffers):
-        if tile in fills:
-            buffers[position], whole = with_leading_axes(whole, tile, [(slot, Const(stages))])
-            threads.copies[buffers[position]] = threads.copies[tile]
-            threads.synchronised.add(buffers[position])
-    fetch, compute = (part.body for part in whole if isinstance(part, For))
-    fetch = rewrite_statements(
-        fetch,
-        lambda stmt: replace(stmt, streaming=True) if isinstance(stmt, Store) and stmt.buffer in buffers else stmt,
-    )
+    buffers, statements = unwrapped(loop.body)
+    fills = _fills(loop, buffers, statements)
+
+    def mark(stmt: Stmt) -> Stmt:
+        return replace(stmt, streaming=True) if isinstance(stmt, Store) and stmt.buffer in fills else stmt
+
+    fetch = rewrite_statements(tuple(stmt for stmt in statements if stmt in fills.values()), mark)
+    stages = Stages(loop, tuple(stmt for stmt in statements if stmt not in fills.values()))
+    commit, wait = (Effect("commit_copies"),), (Effect("wait_copies", (), (Const(stages.lead - 1),)),)
     has_copies = target.capability >= _FIRST_WITH_COPIES
-    start, done, ahead = to_poly(loop.start), Poly.of(loop.var) - to_poly(loop.start), Var(f"{loop.name}_ahead")
-
-    def fetching(count: Poly) -> Body:
-        values = {loop.var: to_expr(start + count), slot: to_expr(count % stages)}
-        copies = guarded(substitute(fetch, values), [Compare("lt", values[loop.var], loop.stop)])
-        return (*copies, *[Effect("commit_copies")] * has_copies)
-
-    # The barrier says both that this iteration's tiles have arrived and that the last one's are free.
-    arrival = (*[Effect("wait_copies", (), (Const(stages - 2),))] * has_copies, BARRIER)
-    steady = (*arrival, *fetching(done + (stages - 1)), *substitute(compute, {slot: to_expr(done % stages)}))
-    prologue = For(ahead, ZERO, Const(stages - 1), fetching(Poly.of(ahead)), LoopKind.SERIAL)
-    body: Body = (prologue, replace(loop, body=steady, stages=1), BARRIER)
-    for buffer in reversed(buffers):
+    # The barrier says both that this iteration's tiles have arrived and that those to be filled next are free.
+    body = stages.run(list(fills), fetch, commit * has_copies, (*wait * has_copies, BARRIER), (), threads)
+    for buffer in (buffer for buffer in buffers if buffer not in fills):
         body = (Allocate(buffer, body),)
     return body
 

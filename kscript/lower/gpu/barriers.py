@@ -106,7 +106,7 @@ class _Placer:
         for use in uses(block.body):
             if use.cell.buffer in self._contested:
                 atomic = use.writes and isinstance(use.stmt, Reduce) and use.stmt.atomic
-                owners = () if use.loops else self._owners(use.cell, scope)
+                owners = () if use.loops or isinstance(use.stmt, Effect) else self._owners(use.cell, scope)
                 yield _Access(use.cell.buffer, use.writes, atomic, frozenset([*firsts, *owners]))
 
     def _owners(self, cell: Load, scope: Scope) -> Iterable[tuple[str, Hashable]]:

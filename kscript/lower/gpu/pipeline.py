@@ -9,22 +9,16 @@ from kscript.ir.launches import launch_at, shared_bytes_of
 from kscript.ir.limits import deep_recursion
 from kscript.ir.nodes import (
     Allocate,
-    Assert,
-    Binary,
     Body,
     Buffer,
-    Compare,
-    Const,
-    Expr,
     For,
     Function,
-    Let,
     LoopKind,
     Stmt,
     Var,
 )
 from kscript.ir.program import ArrayArgument, Program
-from kscript.ir.traverse import find, rewrite_expressions, substitution
+from kscript.ir.traverse import find
 from kscript.lower.frame import Frame
 from kscript.lower.gpu.asynchronous import pipeline_loops
 from kscript.lower.gpu.barriers import insert_barriers
@@ -33,9 +27,11 @@ from kscript.lower.gpu.grid import check_blocks_are_independent, launch_inits_fi
 from kscript.lower.gpu.host import bind_parallel_loops, divide_into_launches, is_host_check
 from kscript.lower.gpu.leaves import leaf, open_blocks, tidy
 from kscript.lower.gpu.memory import place_temporaries
+from kscript.lower.gpu.multiples import in_multiples
 from kscript.lower.gpu.padding import pad_tiles
 from kscript.lower.gpu.reductions import gather_reductions
 from kscript.lower.gpu.sharing import share_tiles
+from kscript.lower.gpu.tensorize import fence_tiles, tensorize_loops
 from kscript.lower.gpu.threads import bind_axes, find_threads
 from kscript.lower.gpu.uniform import even_out_loops, for_every_thread
 from kscript.lower.gpu.virtual import interleave_virtual_threads
@@ -72,7 +68,7 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
             for given, flat in pairs
             if isinstance(given, ArrayArgument) and isinstance(flat, ArrayArgument) and given.buffer.strides is not None
         }
-        body = _in_multiples(body, on_host)
+        body = in_multiples(body, frame.scope)
         body = widen_accesses(body, frame.scope, unaligned, target)
         body = choose_instructions(shape_loops(body, frame.scope), target)
         _check_shared_memory(body, target)
@@ -82,11 +78,11 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
 def _launch(body: Body, scope: Scope, target: Target, ordered: Collection[Var], may_alias: frozenset[Buffer]) -> Stmt:
     threads = find_threads(body, scope)
     body = tidy(even_out_loops(bind_axes(body, threads), threads), threads.scope)
-    body = interleave_virtual_threads(pad_tiles(body, threads))
+    body = interleave_virtual_threads(tensorize_loops(pad_tiles(body, threads), threads, target, ordered))
     body = tidy(share_tiles(body, threads, ordered), threads.scope)
     body = place_temporaries(gather_reductions(body, threads), threads)
     body = insert_barriers(pipeline_loops(body, threads, target), threads, may_alias)
-    body = simplify(for_every_thread(body, threads), threads.scope)
+    body = simplify(fence_tiles(for_every_thread(body, threads)), threads.scope)
     return threads.launch(hoist_guards(body, threads.scope))
 
 
@@ -96,20 +92,6 @@ def _refuse_containers(function: Function) -> None:
             raise KernelError(
                 f"{function.name} uses the list or dictionary {buffer.name}, and those exist only on the CPU"
             )
-
-
-def _in_multiples(body: Body, checks: Body) -> Body:
-    """Where the checks say `N % 4 == 0`, write `N` as four times another size, so that alignment can be proved."""
-    multiples: dict[Var, Expr] = {}
-    bindings = []
-    for check in checks:
-        match check:
-            case Assert(Compare("eq", Binary("mod", Var(role="size") as size, Const(int(unit))), Const(0))):
-                if size not in multiples and unit > 1:
-                    count = Var(f"{size.name}_over_{unit}", role="size")
-                    multiples[size] = Binary("mul", count, Const(unit))
-                    bindings.append(Let(count, Binary("floordiv", size, Const(unit))))
-    return (*bindings, *rewrite_expressions(body, substitution(multiples))) if multiples else body
 
 
 def _check_shared_memory(body: Body, target: Target) -> None:

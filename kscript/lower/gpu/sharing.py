@@ -43,7 +43,7 @@ def share_tiles(body: Body, threads: Threads, ordered: Collection[Var]) -> Body:
         )
 
     def give_copies(allocation: Allocate, path: Path) -> Allocate:
-        if allocation.buffer not in alike:
+        if allocation.buffer not in alike or allocation.buffer in threads.copies:
             return allocation
         own = threads.marked(path) - alike[allocation.buffer]
         buffer, inner = with_leading_axes(allocation.body, allocation.buffer, threads.places(own))
@@ -122,10 +122,13 @@ def _divided(body: Body, threads: Threads, alike: Alike, ordered: Collection[Var
 def _idle_axes(loop: For, threads: Threads, alike: Alike, path: Path) -> frozenset[str]:
     """The axes along which threads would repeat each other's work in all of `loop`."""
     idle, outside = threads.axes, {each.buffer for each in path if isinstance(each, Allocate)}
-    for block, _ in leaves(loop.body):
-        if not (common := _common(block, alike)) or outputs(block)[0] not in outside:
-            return frozenset()
-        idle &= common - threads.marked(below(path, outputs(block)[0]))
+    for block, inner in leaves(loop.body):
+        match outputs(block):
+            case [buffer] if buffer in alike and buffer in outside:
+                unbound = threads.axes - threads.marked((*path, *inner))
+                idle &= (alike[buffer] | unbound) - threads.marked(below(path, buffer))
+            case _:
+                return frozenset()
     return idle
 
 

@@ -9,9 +9,12 @@ from kscript.errors import ScheduleError
 from kscript.ir.build import ONE, ZERO, is_const
 from kscript.ir.launches import AXIS_LIMITS, BLOCK_AXES, MOST_THREADS, THREAD_AXES, host_can_evaluate
 from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Compare, Const, Expr, For, LoopKind, Stmt, Var
-from kscript.ir.traverse import map_bodies, substitute
+from kscript.ir.tensor_cores import TENSOR_INTRINSICS
+from kscript.ir.traverse import find, map_bodies, substitute
 from kscript.lower.gpu.leaves import Path, below, guarded, leaves, loops_in, scope_at
 from kscript.lower.scopes import Scope
+
+LANES = "threadIdx.x"  # the axis that a tensorized loop takes for itself
 
 
 @dataclass(slots=True)
@@ -105,6 +108,11 @@ def find_threads(body: Body, scope: Scope) -> Threads:
                 seen.add(loop)
                 widest = _widest(loop, path[:depth], scope)
                 extents[loop.thread_axis] = maximum(extents.get(loop.thread_axis, widest), widest)
+    if tensorized := next((loop for loop in find(For, body) if loop.intrinsic), None):
+        if LANES in extents:
+            hint = "Bind the loop over warps to threadIdx.y. Shared tiles are filled together without any binding."
+            raise ScheduleError(f"loop {tensorized.name} is tensorized, which takes {LANES} for itself", hint=hint)
+        extents[LANES] = Poly.of(TENSOR_INTRINSICS[tensorized.intrinsic].threads)
     loops = {}
     for axis in (*BLOCK_AXES[::-1], *THREAD_AXES[::-1]):
         if axis in extents or axis == "blockIdx.x":
