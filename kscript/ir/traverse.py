@@ -219,7 +219,8 @@ def read_buffers(body: Iterable[Stmt]) -> list[Buffer]:
 
 
 def bound_inside(body: Body) -> Iterator[Var]:
-    return (stmt.var for stmt in statements(body) if isinstance(stmt, (For, Let)))
+    for stmt in statements(body):
+        yield from (stmt.var,) if isinstance(stmt, (For, Let)) else stmt.parts if isinstance(stmt, Unravel) else ()
 
 
 def free_names(body: Body) -> list[Var | Buffer]:
