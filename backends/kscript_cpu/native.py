@@ -52,8 +52,8 @@ class Loaded:
 
     def __init__(self, interface: Interface, binary: Binary) -> None:
         self._library = Library(binary.code, [KERNEL])
-        self._fail = functools.partial(_fail, interface, binary.details["faults"])
-        self.record = records.Code(kernel=self._library[KERNEL], fail=id(self._fail))
+        self.fail = functools.partial(_fail, interface, binary.details["faults"])
+        self.record = records.Code(kernel=self._library[KERNEL], fail=id(self.fail))
         if binary.details["allocates"]:
             self.record.allocate, self.record.release = allocator_library()[ALLOCATE], allocator_library()[RELEASE]
         if binary.details["is_parallel"]:

@@ -42,8 +42,10 @@ class DeviceArray(Array):
 
     __slots__ = ("__weakref__", "home", "memory")
 
-    def __init__(self, home: Device, shape: tuple[int, ...], dtype: DType) -> None:
-        address, owner = home.allocate(max(math.prod(shape) * dtype.bytes, 1))
+    def __init__(
+        self, home: Device, shape: tuple[int, ...], dtype: DType, within: tuple[int, object] | None = None
+    ) -> None:
+        address, owner = within or home.allocate(max(math.prod(shape) * dtype.bytes, 1))
         byte_strides = tuple(math.prod(shape[axis + 1 :]) * dtype.bytes for axis in range(len(shape)))
         self.home = home
         self.memory = dlpack.Borrowed(address, dtype, shape, byte_strides, True, owner)
@@ -71,6 +73,17 @@ class DeviceArray(Array):
     @property
     def nbytes(self) -> int:
         return self.size * self.memory.dtype.bytes
+
+    def part(self, offset: int, shape: tuple[int, ...], dtype: object) -> "DeviceArray":
+        """A dense array in this one's memory, from `offset` bytes on."""
+        element = as_dtype(dtype)
+        if (
+            min((offset, *shape)) < 0
+            or offset % element.bytes
+            or offset + math.prod(shape) * element.bytes > self.nbytes
+        ):
+            raise ValueError(f"{self!r} has no {element} part of shape {shape} at byte {offset}")
+        return DeviceArray(self.home, shape, element, (self.memory.address + offset, self.memory.owner))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NumpyArray:
         if copy is False:

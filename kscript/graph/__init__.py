@@ -1,0 +1,1 @@
+"""Graphs of array operations: traced or imported, optimised, fused into kernels and run."""

@@ -1,0 +1,144 @@
+"""Arranges constant weights and the values between layers for a CPU's vector registers.
+
+A convolution runs with its channels last, on weights packed into panels, and its result is transposed back. That
+transposition then moves past every operation that can work with channels last too, until the next one cancels it.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from kscript import ops
+from kscript.graph.nodes import Constant, Node, Operation, apply, constant, made_by
+from kscript.graph.passes import Uses, rewrite, simplified
+from kscript.ir.dtypes import FLOAT32, FLOAT64
+from kscript.ops import Kind, winograd
+from kscript.runtime.arguments import Array
+from kscript.target import Target
+
+_PER_AXIS = ("window", "strides", "dilations", "pads", "widths", "spans")
+_WITH_AXES = (ops.pool, ops.pad, ops.slice, ops.concatenate, ops.sum, ops.mean, ops.max, ops.min)
+
+# Costs for the choice of Winograd's tile, in vector multiply-adds.
+_COST_OF_WEIGHT_VECTOR = 8  # to stream it from memory
+_COST_OF_POINT = 14  # to transform, store and load one vector of a tile
+
+
+def _to_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def _to_first(rank: int) -> tuple[int, ...]:
+    return (0, rank - 1, *range(1, rank - 1))
+
+
+def _is_channel_last(node: Node) -> bool:
+    transposed = made_by(node, ops.transpose)
+    return transposed is not None and node.ndim > 2 and transposed.attributes["axes"] == _to_first(node.ndim)
+
+
+def _channel_last(node: Node, rank: int) -> Node:
+    if node.ndim == rank and _is_channel_last(node):
+        return node.inputs[0]
+    if not node.ndim:
+        return node
+    shape: Any = (1,) * (rank - node.ndim) + node.shape
+    if isinstance(node, Constant):
+        return constant(node.value.reshape(shape).transpose(_to_last(rank)))
+    return apply(ops.transpose, apply(ops.reshape, node, shape=shape), axes=_to_last(rank))
+
+
+def _channel_first(node: Node) -> Node:
+    return apply(ops.transpose, node, axes=_to_first(node.ndim))
+
+
+def _panel_width(outputs: int, lanes: int) -> int:
+    """Two vectors, or three where only that divides the outputs. With its rows, a panel then fills the registers."""
+    return next((width for width in (2 * lanes, 3 * lanes) if outputs % width == 0), min(outputs, 2 * lanes))
+
+
+def _panels(weights: Array, width: int, axis: int) -> Constant:
+    """Splits the last axis, which is padded with zeros, and moves its panels to `axis`."""
+    if missing := -weights.shape[-1] % width:
+        weights = np.pad(weights, [(0, 0)] * (weights.ndim - 1) + [(0, missing)])
+    return constant(np.moveaxis(weights.reshape(*weights.shape[:-1], -1, width), -2, axis))
+
+
+def _first_outputs(node: Node, count: int) -> Node:
+    return simplified(apply(ops.slice, node, spans=tuple((0, size, 1) for size in (*node.shape[:-1], count))))
+
+
+def _packed_matmul(x: Node, weights: Array, lanes: int, label: str) -> Node:
+    panels = _panels(weights, _panel_width(weights.shape[-1], lanes), -3)
+    return _first_outputs(apply(ops.packed_matmul, x, panels, label=label), weights.shape[-1])
+
+
+def _winograd_side(conv: Operation, weights: Array) -> int | None:
+    """The side of the tile that promises the least time, if any beats the plain sum."""
+    plain = {"groups": 1, "strides": (1, 1), "dilations": (1, 1)}
+    if weights.shape[2:] != (3, 3) or any(conv.attributes[name] != value for name, value in plain.items()):
+        return None
+    (batch, outputs, *space), channels = map(int, conv.shape), weights.shape[1]
+
+    def cost(side: int | None) -> int:
+        points = 9 if side is None else (side + 2) ** 2
+        tiles = batch * prod(-(-length // (side or 1)) for length in space)
+        transforms = 0 if side is None else tiles * (channels + outputs) * _COST_OF_POINT
+        return points * ((tiles + _COST_OF_WEIGHT_VECTOR) * channels * outputs + transforms)
+
+    return min((None, *winograd.SCHEMES), key=cost)
+
+
+def _conv(conv: Operation, weights: Array, lanes: int, fastmath: bool) -> Node:
+    x, attributes, label = _channel_last(conv.inputs[0], conv.ndim), conv.attributes, conv.label
+    outputs, groups = len(weights), attributes["groups"]
+    if side := _winograd_side(conv, weights) if fastmath and outputs % lanes == weights.shape[1] % lanes == 0 else None:
+        tiles = apply(winograd.winograd_input, x, label=label, side=side, pads=attributes["pads"])
+        products = _packed_matmul(tiles, winograd.transformed_weights(weights, side), lanes, label)
+        return apply(winograd.winograd_output, products, label=label, side=side, space=conv.shape[2:])
+    last = weights.transpose(*range(2, weights.ndim), 1, 0)
+    if groups == prod(weights.shape[2:]) == prod(attributes["strides"]) == 1 and not any(map(any, attributes["pads"])):
+        return _packed_matmul(x, last.reshape(-1, outputs), lanes, label)
+    width = _panel_width(outputs // groups, lanes)
+    if groups > 1 and outputs // groups % width:
+        width = outputs // groups
+    panels = _panels(last, outputs if groups == outputs else width, 0)
+    return _first_outputs(apply(ops.packed_conv, x, panels, label=label, **attributes), outputs)
+
+
+def _with_channels_last(node: Operation) -> Node:
+    rank, attributes = node.inputs[0].ndim if node.operator.kind is Kind.REDUCTION else node.ndim, dict(node.attributes)
+    order = _to_last(rank)
+    attributes.update({name: tuple(attributes[name][n] for n in order) for name in _PER_AXIS if name in attributes})
+    if node.operator is ops.concatenate:
+        attributes["axis"] = order.index(attributes["axis"])
+    elif node.operator.kind is Kind.REDUCTION:
+        attributes.update(axis=tuple(sorted(map(order.index, attributes["axis"]))), keepdims=True)
+    operands = (_channel_last(operand, rank) for operand in node.inputs)
+    result = _channel_first(apply(node.operator, *operands, label=node.label, **attributes))
+    return result if result.ndim == node.ndim else apply(ops.reshape, result, shape=node.shape)
+
+
+def _arranged(target: Target, fastmath: bool, node: Operation, _: Uses) -> Node:
+    if node.operator in (ops.conv, ops.matmul):
+        x, weights = node.inputs
+        if not isinstance(weights, Constant) or x.dtype is not weights.dtype or x.dtype not in (FLOAT32, FLOAT64):
+            return node
+        lanes = max(target.vector_bytes, target.line_bytes // 2) // x.dtype.bytes
+        if node.operator is ops.conv and weights.value.size:
+            return _channel_first(_conv(node, weights.value, lanes, fastmath))
+        if node.operator is ops.matmul and weights.ndim == 2 and min(weights.value.shape) >= 2 * lanes:
+            return _packed_matmul(x, weights.value, lanes, node.label)
+    can_follow = node.operator.kind is Kind.ELEMENTWISE or node.operator in _WITH_AXES
+    if can_follow and any(_is_channel_last(operand) and operand.ndim >= node.ndim for operand in node.inputs):
+        return _with_channels_last(node)
+    return node
+
+
+def laid_out(outputs: Sequence[Node], target: Target, fastmath: bool) -> list[Node]:
+    if target.kind != "cpu":
+        return list(outputs)
+    return rewrite(rewrite(outputs, partial(_arranged, target, fastmath)), simplified)

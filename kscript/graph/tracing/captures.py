@@ -1,0 +1,208 @@
+"""Everything besides its arguments that a function could read, and a quick check that none of it has changed.
+
+An array that the function names itself is an input of its graph, which is read afresh at every call. Any other is
+compared with a copy. What changes by itself, such as a random generator or a clock, never passes the check.
+"""
+
+import dis
+import io
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from operator import is_
+from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from kscript.graph.tracing.tracer import Traced, Tracer
+from kscript.ir.dtypes import DTYPES
+from kscript.runtime.arguments import Array
+from kscript_cpu.callable import NativeCallable
+
+IMMUTABLE = (type(None), type(...), int, float, complex, str, bytes, range, np.generic, np.dtype, np.ufunc)
+
+_LIBRARIES = frozenset({"kscript", "numpy", "scipy", "ml_dtypes", *sys.stdlib_module_names} - {"__main__"})
+_RESTLESS = ("numpy.random", "random", "_random", "secrets", "uuid", "time")
+_LINKS = ("__self__", "__func__", "__wrapped__", "fget", "func", "args", "keywords")
+_MISSING = object()
+
+
+def _home(thing: object) -> str:
+    """The name of the module that defines it."""
+    if isinstance(thing, FunctionType):
+        return str(thing.__globals__.get("__name__"))
+    return (
+        thing.__name__ if isinstance(thing, ModuleType) else str(getattr(thing, "__module__", type(thing).__module__))
+    )
+
+
+def is_library(thing: object) -> bool:
+    return _home(thing).partition(".")[0] in _LIBRARIES
+
+
+def is_plain_array(thing: Any) -> bool:
+    return type(thing) in (np.ndarray, np.memmap) and thing.dtype.name in DTYPES and thing.dtype.isnative
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _instructions(inner)
+
+
+def assigned_names(function: FunctionType) -> set[str]:
+    return {step.argval for step in _instructions(function.__code__) if step.opname in ("STORE_GLOBAL", "STORE_DEREF")}
+
+
+def _same_items(items: Any, old: tuple[object, ...]) -> bool:
+    return len(items) == len(old) and all(map(is_, items, old))
+
+
+def same_contents(value: Any, old: Array) -> bool:
+    now = np.asarray(value)
+    if now.shape != old.shape or now.dtype != old.dtype:
+        return False
+    if not now.flags.c_contiguous or now.dtype.kind not in "biuf":
+        return now.tobytes() == old.tobytes()
+    word = np.dtype(f"u{min(now.itemsize, 8)}")
+    return (
+        now.tobytes() == old.tobytes()
+        if now.nbytes < 4096
+        else bool((now.ravel().view(word) == old.ravel().view(word)).all())
+    )
+
+
+class Source:
+    """Python expressions over named values, which are compiled because they run at every call."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, object] = {}
+
+    def name(self, value: object) -> str:
+        self._values[name := f"v{len(self._values)}"] = value
+        return name
+
+    def function(self, parameters: str, expression: str) -> Callable[..., Any]:
+        made: Callable[..., Any] = eval(f"lambda {parameters}: {expression}", self._values)
+        return made
+
+
+class Captures:
+    """`checks` are conditions in `source`. `arrays` has the name and the value of each array, by its expression."""
+
+    def __init__(self, function: object, others: Iterable[object]) -> None:
+        self.source = Source()
+        self.checks: list[str] = []
+        self.arrays: dict[str, tuple[str, Array]] = {}
+        self._pending: deque[tuple[Any, bool]] = deque([(function, True), *((each, False) for each in others)])
+        self._seen: dict[tuple[int, bool], object] = {}
+        self._names: set[str] = set()
+        self._modules: dict[ModuleType, set[str]] = {}
+        while self._pending:
+            while self._pending:
+                thing, is_adapted = self._pending.popleft()
+                if (id(thing), is_adapted) not in self._seen:
+                    self._seen[id(thing), is_adapted] = thing
+                    self._visit(thing, is_adapted)
+            self._visit_modules()
+
+    def _watch(self, expression: str, value: object, name: str = "", is_adapted: bool = False) -> None:
+        """`is_adapted` says that tracing replaces this value, where it is an array or a function."""
+        if is_adapted and isinstance(value, np.ndarray) and not isinstance(value, Traced) and is_plain_array(value):
+            first = next((known for known, (_, array) in self.arrays.items() if array is value), expression)
+            self.arrays.setdefault(first, (name, value))
+            kind, shape, dtype = map(self.source.name, (type(value), value.shape, value.dtype))
+            fits = f"type({first}) is {kind} and {first}.shape == {shape} and {first}.dtype == {dtype}"
+            self.checks.append(fits if first == expression else f"{expression} is {first}")
+            return
+        if not (isinstance(value, ModuleType) and is_library(value)):
+            self.checks.append(f"{expression} is {self.source.name(value)}")
+        self._pending.append((value, is_adapted))
+
+    def _entry(self, mapping: Mapping[str, Any], key: str) -> str:
+        return f"{self.source.name(mapping)}.get({self.source.name(key)}, {self.source.name(_MISSING)})"
+
+    def _visit_function(self, function: FunctionType, is_adapted: bool) -> None:
+        is_adapted = is_adapted and not is_library(function)
+        assigned = assigned_names(function)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if cell != type(cell)():
+                place = f"{self.source.name(cell)}.cell_contents"
+                self._watch(place, cell.cell_contents, name, is_adapted and name not in assigned)
+        self._pending += (
+            (value, False) for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        )
+        if is_library(function):
+            return
+        steps = list(_instructions(function.__code__))
+        self._names.update(step.argval for step in steps if isinstance(step.argval, str))
+        self._pending += ((sys.modules.get(step.argval), False) for step in steps if step.opname == "IMPORT_NAME")
+        for name in dict.fromkeys(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")):
+            if name in function.__globals__:
+                value = function.__globals__[name]
+                self._watch(self._entry(function.__globals__, name), value, name, is_adapted and name not in assigned)
+        if vars(function):
+            self._pending.append((vars(function), False))
+
+    def _visit_modules(self) -> None:
+        """Only the attributes that some code names. A library's functions and numbers stay as they are."""
+        for module, done in self._modules.items():
+            for name in sorted(self._names - done):
+                done.add(name)
+                value = np.random if module is np and name == "random" else vars(module).get(name, _MISSING)
+                if value is not _MISSING and is_library(module):
+                    self._pending.append((value, False))
+                elif value is not _MISSING:
+                    self._watch(self._entry(vars(module), name), value)
+
+    def _visit_items(self, items: Any) -> None:
+        self.checks.append("{}({}, {})".format(*map(self.source.name, (_same_items, items, tuple(items)))))
+        self._pending += ((item, False) for item in items if not isinstance(item, IMMUTABLE))
+
+    def _visit(self, thing: Any, is_adapted: bool) -> None:
+        if isinstance(thing, Traced) or thing is _MISSING:
+            self.checks += ["False"] * isinstance(thing, Tracer)
+        elif isinstance(thing, (*IMMUTABLE, io.IOBase)):
+            return
+        elif any(f"{_home(thing)}.".startswith(f"{module}.") for module in _RESTLESS) or isinstance(thing, Iterator):
+            self.checks.append("False")
+        elif isinstance(thing, NativeCallable):
+            self._pending += [(thing.py_func, is_adapted)] if hasattr(thing, "get_concrete_function") else []
+        elif isinstance(thing, FunctionType):
+            self._visit_function(thing, is_adapted)
+        elif isinstance(thing, ModuleType):
+            self._modules.setdefault(thing, set())
+        elif isinstance(thing, type):
+            for kind in thing.__mro__:
+                if not is_library(kind):
+                    self._visit_items(vars(kind).values())
+        else:
+            self._visit_object(thing)
+
+    def _visit_object(self, thing: Any) -> None:
+        is_numbers = hasattr(type(thing), "__array__") or hasattr(type(thing), "tobytes") or type(thing) is bytearray
+        if is_numbers and getattr(thing, "dtype", None) != np.dtype(object):
+            self.checks.append("{}({}, {})".format(*map(self.source.name, (same_contents, thing, np.array(thing)))))
+            return
+        if isinstance(thing, (tuple, frozenset)):
+            self._pending += ((item, False) for item in thing)
+        elif isinstance(thing, dict):
+            self._visit_items(thing.keys())
+            self._visit_items(thing.values())
+        elif isinstance(thing, (list, set, deque)):
+            self._visit_items(thing)
+        elif isinstance(thing, np.ndarray):
+            self.checks.append("False")
+        if not is_library(thing) or not callable(thing):
+            self._pending += ((each, False) for each in (type(thing), getattr(thing, "__dict__", None)))
+        for kind in type(thing).__mro__:
+            for name, member in vars(kind).items():
+                if name in _LINKS and is_library(kind):
+                    self._pending.append((getattr(thing, name, None), False))
+                elif isinstance(member, MemberDescriptorType) and not is_library(kind):
+                    read = partial(getattr, thing, name, _MISSING)
+                    self._watch(f"{self.source.name(read)}()", read())
+        self._pending.append((getattr(thing, "__dict__", {}).get("__wrapped__"), False))

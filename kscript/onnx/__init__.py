@@ -1,0 +1,1 @@
+"""ONNX networks as graphs. This needs the `onnx` extra."""
