@@ -185,6 +185,12 @@ class FunctionBuilder:
             self._allocas.append(f"store {type} {initial}, ptr {name}")
         return name
 
+    def inside_alloca(self, type: str, block: str, index: int) -> str:
+        """The address of an element of stack memory, which like the memory is known everywhere in the function."""
+        name = self.fresh("%s")
+        self._allocas.append(f"{name} = getelementptr {type}, ptr {block}, i64 {index}")
+        return name
+
     def load(self, type: str, address: str) -> str:
         return self.value(f"load {type}, ptr {address}")
 

@@ -100,7 +100,7 @@ class Memory:
         spare = 0 if lanes == 1 else max(lanes, ALIGNMENT // dtype.bytes)
         element = "i8" if dtype is BOOL else ELEMENT[dtype]
         block = self._function.alloca(f"[{size + 2 * spare} x {element}]", ALIGNMENT)
-        return Storage(self._function.element(element, block, spare), dtype, group, size)
+        return Storage(self._function.inside_alloca(element, block, spare) if spare else block, dtype, group, size)
 
     def address(self, storage: Storage, index: Index, mask: Mask = FULL, instead: str = "") -> str:
         """The address of the index's base, or `instead` if no lane is running."""

@@ -192,8 +192,9 @@ def _map(plan: Planner, nest: Nest, loops: list[For], threads: bool) -> None:
         return
     short = [loop for loop in order[order.index(vector) + 1 :] if extent_of(loop).constant in range(SCATTERED)]
     if short:
+        depth = _outer_count(plan, nest)
         plan.sch.reorder(*names(loop for loop in loops if loop not in short), *names(short))
-        nest = plan.nest(plan.sch.get_loops(nest.sites[0].block.name)[_outer_count(plan, nest)])
+        nest = plan.nest(plan.sch.get_loops(nest.sites[0].block.name)[depth])
         loops, vector = nest.chain[: -len(short)], nest.loops[vector.var]
     run_across(plan, nest, loops, vector, threads)
 

@@ -1,0 +1,76 @@
+"""Kernels and schedules that fuzzing once found wrong, reduced."""
+
+import pytest
+
+import kscript as ks
+from kscript.ir.verify import verify
+
+SIZES = dict(zip("MNK", ks.sizes("M N K"), strict=True))
+
+ROW_SUMS = """
+def f(x: ks.int32[M, N], out: ks.int32[M]):
+    for i in range(M):
+        out[i] = 5
+        for k in range(N):
+            out[i] += x[i, k]
+"""
+STAGED = """
+def f(x: ks.int32[M], s: ks.int32[()], out: ks.int32[M]):
+    t = np.empty(M, ks.int32)
+    for i in range(M):
+        t[i] = x[i] * 2
+    for j in range(M):
+        out[j] = t[j] + s[()]
+"""
+# A kernel with the steps to take on it. Without steps it is scheduled automatically.
+CASES = {
+    "a reduction of one term prints as one": (ROW_SUMS, "rfactor('k', 0)"),
+    "an update of one term without its init": (ROW_SUMS, "rfactor('k', 0); decompose_reduction('out_rf', 'k')"),
+    "a block with no axes inside a loop": (STAGED, "prefetch('out', 's', 'j')"),
+    "inlining drops the prefetch of its buffer": (STAGED, "prefetch('out', 't', 'j'); compute_inline('t')"),
+    "a cache is not loaded where the block stores first": (
+        """
+        def f(x: ks.int32[M]):
+            t = np.empty(M, ks.int32)
+            for i in range(M):
+                with ks.block("t"):
+                    t[i] = x[i]
+                    x[i] = t[i] + 1
+            return t
+        """,
+        "cache_write('t', 't', 'local')",
+    ),
+    "stack memory is shared by unrolled copies": (
+        """
+        def f(x: ks.int32[M, N], out: ks.int32[3]):
+            for i in ks.unroll(3):
+                out[i] = 0
+                for j in range(M):
+                    bits = ks.int32(0)
+                    for k in range(N):
+                        bits |= x[j, k] * i
+                    out[i] += bits
+        """,
+        "get_blocks()",
+    ),
+    "a short loop moves inwards": (
+        """
+        def f(x: ks.uint8[4], out: ks.uint8[4, 4]):
+            for i, j in ks.grid(4, 4):
+                out[i, j] = x[i]
+        """,
+        "",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name):
+    text, steps = CASES[name]
+    kernel = ks.parse(text, SIZES)
+    sch = ks.Schedule(kernel) if steps else ks.auto_schedule(kernel)
+    for step in filter(None, steps.split("; ")):
+        eval(f"sch.{step}")
+    verify(sch.function)
+    assert ks.parse(sch.script()) == sch.kernel
+    ks.testing.check(sch, max_examples=24, seed=0)
