@@ -100,7 +100,7 @@ def dependent_loops(function: Function, kind: LoopKind, exact: bool = True) -> s
 
 
 def without_races(function: Function) -> Function:
-    """Make serial any loop whose proof does not carry over to this specialisation of a kernel. Inits must be hoisted."""
+    """Make serial any loop whose proof does not carry over to a specialised kernel. Inits must be hoisted."""
     unproved = {race.loop for race in races(function)}
 
     def demote(stmt: Stmt) -> Stmt:

@@ -68,7 +68,7 @@ def is_stored_once(uses: Uses) -> bool:
 
 @lru_cache(CACHE_SIZE)
 def home_depth(uses: Uses) -> int | None:
-    """How many levels can enclose a temporary. None if it is recomputed in a way that may miss cells or repeat updates."""
+    """How many levels can enclose a temporary. None if recomputing it may miss cells or repeat updates."""
     if (private_depth := uses[0].touch.private_depth) is not None:
         return len(uses[0].site.path) + private_depth
     deepest = shared_depth([access.site.path for access in uses])

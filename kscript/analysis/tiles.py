@@ -146,7 +146,7 @@ def tile_of(site: Site, depth: int) -> Tile:
 
 @lru_cache(CACHE_SIZE)
 def instances(site: Site, depth: int) -> tuple[Poly, ...] | None:
-    """Facts over the axes and the outer loops that hold for exactly the instances that run; None unless each runs once."""
+    """Facts over the axes and outer loops that hold for just the instances that run; None unless each runs once."""
     tile = tile_of(site, depth)
     equations = [(binding, Poly.of(axis)) for axis, binding in tile.bindings.items()]
     values = solve(equations, tile.ranges, tile.context(), tile.links())

@@ -107,7 +107,7 @@ def _label(node: Expr) -> Hashable:
             return node.name, node.dtype
         case Checked():
             return "checked", node.from_end
-    return type(node), node.dtype
+    return type(node).__name__, node.dtype
 
 
 def _unknown(expr: Expr) -> Atom:

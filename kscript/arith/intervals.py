@@ -73,8 +73,8 @@ class Context:
     def _consequences(self, fact: Poly) -> Iterator[Poly]:
         """The same fact in terms of what is inside its atoms and products."""
         if len(fact.terms) == 2 and fact.offset < 0:
-            monomial, scale = next(term for term in fact.terms.items() if term[0])
-            if scale > 0 and len(monomial) > 1 and all(self.proves(Poly.of(factor)) for factor in monomial):
+            monomial, weight = next(term for term in fact.terms.items() if term[0])
+            if weight > 0 and len(monomial) > 1 and all(self.proves(Poly.of(factor)) for factor in monomial):
                 yield from (Poly.of(factor) - 1 for factor in monomial)
         for atom in dict.fromkeys(fact.factors()):
             if isinstance(atom, Atom) and atom.kind in ("min", "max", "floordiv"):

@@ -1,4 +1,4 @@
-"""Recovers variables from the values of indices, digit by digit: `8 * a + b == x` gives `a = x // 8` and `b = x % 8`."""
+"""Recovers variables from indices, digit by digit: `8 * a + b == x` gives `a = x // 8` and `b = x % 8`."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 

@@ -124,7 +124,7 @@ def _pack(
     sch.transform_layout(copy, copy, f"lambda {', '.join(cell)}: [{', '.join(layout)}]")
     if loop:
         sch.compute_at(copy, loop, True)
-    nest = plan.nest(next(name for name in sch.get_loops(copy) if name not in sch.get_loops(block)))
+    nest = plan.nest(next(name for name in plan.loops_of(copy) if name not in plan.loops_of(block)))
     source = next(access for access in nest.accesses if access.touch.reads)
     across = next(lp for lp in nest.chain if lp.var in source.indices[column].variables)
     others = [lp for lp in nest.chain if lp is not across]
@@ -169,7 +169,7 @@ def _epilogues(plan: Planner, block: str) -> list[str]:
 def _finish_tile(plan: Planner, block: str, home: str, columns: Var, unroll: bool) -> None:
     """Vectorize a block that has just been moved under `home` to follow the tiles."""
     sch = plan.sch
-    loops = sch.get_loops(block)
+    loops = plan.loops_of(block)
     own = loops[loops.index(home) + 1 :]
     if not own:
         return

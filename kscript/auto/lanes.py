@@ -1,6 +1,7 @@
 """Loops whose iterations are independent: which runs across the lanes of a vector, and which on threads."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from kscript.analysis.accesses import uses_by_buffer
 from kscript.analysis.inits import hoist_inits
@@ -32,7 +33,7 @@ def by_stride(nest: Nest, loops: Sequence[For]) -> list[For]:
 
 def is_flat(nest: Nest, loops: Sequence[For]) -> bool:
     """Whether the loops walk every array as one long loop would, and nothing else needs their separate values."""
-    for outer, inner in zip(loops, loops[1:], strict=False):
+    for outer, inner in pairwise(loops):
         for access in nest.arrays:
             steps = step(access, outer.var), step(access, inner.var)
             is_clamped = any(isinstance(factor, Atom) for index in access.indices for factor in index.factors())

@@ -1,6 +1,6 @@
 """A loop and everything in it, as the rules see it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from math import prod
 
@@ -82,13 +82,13 @@ class Nest:
     def loops_of(self, site: Site) -> list[For]:
         return [self.loops[level.var] for level in site.path[self.depth :] if level.index is None]
 
-    def repeats(self, place: Site | Access, outside: Sequence[For] = ()) -> int:
+    def repeats(self, place: Site | Access, outside: Collection[For] = ()) -> int:
         """About how often a block or an access runs in one iteration of the `outside` loops."""
         inner = (self.loops.get(level.var) for level in place.path[self.depth :])
         extents = (extent_of(loop).constant for loop in inner if loop and loop not in outside)
         return prod(USUAL_EXTENT if extent is None else max(extent, 1) for extent in extents)
 
-    def work(self, outside: Sequence[For] = ()) -> int:
+    def work(self, outside: Collection[For] = ()) -> int:
         """About how many instructions one iteration of the `outside` loops takes."""
         return sum(self.repeats(site, outside) * max(operations(site.block.body), 1) for site in self.sites)
 

@@ -30,6 +30,9 @@ class Planner:
     def loop(self, name: str) -> For:
         return next(loop for loop in find(For, self.sch.function.body) if loop.name == name)
 
+    def loops_of(self, block: str) -> list[str]:
+        return list(self.sch.get_loops(block))
+
     def blocks(self) -> list[str]:
         return [block.name for block in find(Block, self.sch.function.body)]
 

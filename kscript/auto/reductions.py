@@ -38,7 +38,7 @@ def widen_totals(plan: Planner) -> None:
 def _finish_totals(plan: Planner, blocks: Sequence[str]) -> None:
     """The blocks that combine partial results have little to do."""
     for name in blocks:
-        plan.attempt("vectorize", plan.sch.get_loops(name)[-1])
+        plan.attempt("vectorize", plan.loops_of(name)[-1])
         plan.done.add(name)
 
 
@@ -132,7 +132,7 @@ def reduce_columns(plan: Planner, nest: Nest, loops: Sequence[For], vector: For,
     if blocks:
         sch.rfactor(blocks[0], 0)
         for total in _reducing_blocks(nest, rows):
-            *around, part = sch.get_loops(total)
+            *around, part = plan.loops_of(total)
             sch.reorder(part, around[-1])
         _finish_totals(plan, _reducing_blocks(nest, rows))
     sch.unroll(row)

@@ -133,13 +133,13 @@ def _run_in_order(plan: Planner, nest: Nest, threads: bool) -> None:
 def _part(plan: Planner, blocks: Sequence[str], depth: int) -> None:
     """Give each of `blocks` its own copy of its loops from `depth` inwards."""
     for block in blocks:
-        loop = plan.sch.get_loops(block)[depth]
+        loop = plan.loops_of(block)[depth]
         if len(find(Block, [plan.loop(loop)])) > 1:
             plan.sch.fission(block, loop)
 
 
 def _outer_count(plan: Planner, nest: Nest) -> int:
-    return plan.sch.get_loops(nest.sites[0].block.name).index(nest.loop.name)
+    return plan.loops_of(nest.sites[0].block.name).index(nest.loop.name)
 
 
 def _part_contractions(plan: Planner, nest: Nest, rows: list[For], ways: list[Contraction], threads: bool) -> bool:
@@ -194,7 +194,7 @@ def _map(plan: Planner, nest: Nest, loops: list[For], threads: bool) -> None:
     if short:
         depth = _outer_count(plan, nest)
         plan.sch.reorder(*names(loop for loop in loops if loop not in short), *names(short))
-        nest = plan.nest(plan.sch.get_loops(nest.sites[0].block.name)[depth])
+        nest = plan.nest(plan.loops_of(nest.sites[0].block.name)[depth])
         loops, vector = nest.chain[: -len(short)], nest.loops[vector.var]
     run_across(plan, nest, loops, vector, threads)
 

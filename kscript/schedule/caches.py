@@ -42,11 +42,10 @@ Cell = tuple[Poly, ...]
 
 
 def as_scope(scope: object) -> Scope:
-    known: Scope
-    for known in get_args(Scope):
-        if scope == known:
-            return known
-    raise Unproved(f"there is no scope {scope!r}", hint=f"The scopes are: {', '.join(get_args(Scope))}.")
+    scopes: tuple[Scope, ...] = get_args(Scope)
+    if scope in scopes:
+        return scopes[scopes.index(scope)]
+    raise Unproved(f"there is no scope {scope!r}", hint=f"The scopes are: {', '.join(scopes)}.")
 
 
 def _copies_along(site: Site, axes: list[Axis]) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:

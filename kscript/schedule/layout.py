@@ -91,7 +91,7 @@ def transform_layout(kernel: Function, block: Block, buffer: str | int, index_ma
 
 @primitive('prefetch {buffer} for block "{block}"')
 def prefetch(kernel: Function, block: Block, buffer: str | int, loop: For, distance: int = 1) -> Proposal:
-    """In each iteration of `loop`, start fetching the part of `buffer` that the block needs `distance` iterations on."""
+    """In each iteration of `loop`, fetch the part of `buffer` that the block needs `distance` iterations on."""
     path_to(kernel, loop)
     found = find_buffer(kernel, block, buffer, "read", either=True)
     ahead = {loop.var: Poly.of(loop.var) + whole_number(distance, "the distance", 0, 1 << 20)}

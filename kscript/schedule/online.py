@@ -44,7 +44,7 @@ from kscript.schedule.nests import nest_following, same_axes
 from kscript.schedule.primitive import Proposal, primitive
 from kscript.schedule.reductions import over_axes
 
-_HINT = "It needs a maximum `m` of `x`, and a sum from 0 of `exp(x - m)`, perhaps times something. Inline temporaries first."
+_HINT = "It needs a maximum `m` of `x`, and a sum from 0 of `exp(x - m)`, perhaps times a factor, with no temporary."
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +127,7 @@ def _follows(axes: dict[Var, Var], host: dict[Var, Var]) -> dict[Var, tuple[Var,
 
 
 def _gather(kernel: Function, top: Block, sums: list[_Sum], host: Site, depth: int) -> tuple[Function, list[_Sum]]:
-    """Move the maximum and as many sums as possible into the host's loop, proving all but their reads of the maximum."""
+    """Move the maximum and as many sums as can go into the host's loop, proving all but their reads of it."""
     identity = {axis.var: axis.var for axis in top.axes}
     host_axes = next((total.axes for total in sums if total.block.name == host.block.name), identity)
     blind = {total.block: _with_peak(total, number(0, total.peak.dtype)) for total in sums}

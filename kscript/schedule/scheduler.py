@@ -157,7 +157,8 @@ class Scheduler:
 
     def _resolve(self, given: inspect.BoundArguments) -> tuple[Any, ...]:
         """Turn the handles in `given` into nodes, and return its arguments as a trace stores them."""
-        state, recorded = self.history[-1], []
+        state = self.history[-1]
+        recorded: list[Any] = []
         last = list(given.arguments)[-1]
         given.apply_defaults()
         for name, value in list(given.arguments.items())[1:]:

@@ -29,7 +29,12 @@ for i, j, k in ks.grid(M, N, K):
     "body",
     [
         "for i, j in ks.grid(M, N):\n    C[i, j] = 0.0\n    for k in range(K):\n        C[i, j] += A[i, k] * B[k, j]",
-        "for a, b in ks.grid(M, N):\n    C[a, b] = 0\nfor i, j, k in ks.grid(M, N, K):\n    C[i, j] += A[i, k] * B[k, j]",
+        """
+        for a, b in ks.grid(M, N):
+            C[a, b] = 0
+        for i, j, k in ks.grid(M, N, K):
+            C[i, j] += A[i, k] * B[k, j]
+        """,
         """
         for i, j in ks.grid(M, N):
             with ks.block("C"):
@@ -138,12 +143,16 @@ def test_an_argmax_that_starts_high_keeps_its_start_on_a_tie():
         ("t = np.empty(1)\nfor i in range(N):\n    t[0] += x[i]", "nothing has written"),
         ("t = np.empty(N + 1)\nfor i in range(N):\n    t[i] = 1\nfor i in range(N):\n    out[i] = t[i + 1]", "nothing"),
         ("for i in ks.parallel(N - 1):\n    x[i + 1] += x[i]", r"iteration i=\d reads x\[\d\]"),
-        (EXPLICIT.replace("SSR", "SSS").replace("C[", "out[").replace("A[vi, vk] * B[vk, vj]", "1").replace("vi, vj]", "vi]").replace("M, N, K", "N, 1, 2"), "declared spatial"),
     ],
-)  # fmt: skip
+)
 def test_provable_mistakes_are_refused(body, words):
     with pytest.raises(ks.KernelError, match=words):
         kernel(body, "x: f32[N], out: f32[N]")
+
+
+def test_a_reduction_axis_declared_spatial_is_refused():
+    with pytest.raises(ks.KernelError, match="vk is declared spatial"):
+        kernel(EXPLICIT.replace("SSR", "SSS"))
 
 
 @pytest.mark.parametrize(

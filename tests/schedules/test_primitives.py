@@ -176,7 +176,8 @@ CASES = [
     (pool, "split z 4; compute_at t z_o; unroll a; unroll b"),
     (lower_triangle, "reorder j i"),
     (lower_triangle, "split j 4; rfactor j_i 0"),
-    (steps, "split i 4; cache_read b a local; compute_at a_local i_o; parallel i_o; split _t 2; cache_write a_1 a local"),
+    (steps, "split i 4; cache_read b a local; compute_at a_local i_o; parallel i_o; split _t 2;"
+     "cache_write a_1 a local"),
     (histogram, "split i [2,None]; rfactor i_o 0; parallel i_o"),
 ]  # fmt: skip
 

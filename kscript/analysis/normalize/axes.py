@@ -49,8 +49,9 @@ def _over_loops(block: Block, around: Loops) -> Block:
     """The block with one axis for each loop."""
     loops = [loop for loop in around if isinstance(loop, For)]
     reducing = _reduction_loops(block, [loop.var for loop in loops])
+    init: Body = ()
     if reducing is None or any(variables(lp.start, lp.stop) & reducing for lp in loops if lp.var not in reducing):
-        body, init, reducing = with_init_inline(block), (), set()
+        body, reducing = with_init_inline(block), set()
     else:
         body = with_init_inline(replace(block, init=()))
         spatial = tuple(condition for condition in block.guard if reducing.isdisjoint(variables(condition)))

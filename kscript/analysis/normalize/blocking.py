@@ -37,6 +37,7 @@ from kscript.ir.traverse import (
     map_bodies,
     rewrite_accesses,
     rewrite_statements,
+    statements,
     substitute,
     written_buffers,
 )
@@ -156,10 +157,9 @@ class _Blocker:
             case Block() if find(Block, stmt.body) or (not stmt.axes and not stmt.init and any(map(_opens, stmt.body))):
                 return _named(self.body(with_init_inline(stmt), loops, conditions, context), stmt.name)
             case Block():
-                block = map_bodies(stmt, _opaque)
-                return (replace(block, guard=(*conditions, *block.guard)) if conditions else block,)
+                return (map_bodies(replace(stmt, guard=(*conditions, *stmt.guard)), _opaque),)
         body = _opaque((stmt,))
-        if not (written_buffers(body) or find(Assert, body) or find(Prefetch, body)):
+        if not written_buffers(body) and not any(isinstance(each, (Assert, Prefetch)) for each in statements(body)):
             return ()
         return (Block(PLAIN, (), (If(all_of(conditions), body),) if conditions else body),)
 

@@ -168,7 +168,9 @@ def _classify(block: Block, loops: Loops, root: Context) -> Block:
         is_declared = write.touch.buffer in written_buffers(block.init) or (
             not is_plain(block) and reducing - variables(*write.touch.indices)
         )
-        over_block = [replace(block, init=())] if is_declared or reducing.intersection(_repeating(write)) else []
+        over_block: list[Stmt] = (
+            [replace(block, init=())] if is_declared or reducing.intersection(_repeating(write)) else []
+        )
         if write.touch.update and any(_only_updated(write.touch.buffer, scope) for scope in (*scopes, *over_block)):
             originals.pop(write.touch.update, None)
     body = rewrite_statements(proposed, lambda stmt: originals.get(stmt, stmt)) if originals else proposed
