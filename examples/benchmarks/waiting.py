@@ -4,7 +4,6 @@ python examples/benchmarks/waiting.py [--kernels]
 """
 
 import argparse
-import itertools
 import os
 import runpy
 import subprocess
@@ -17,6 +16,7 @@ import numpy as np
 
 import harness
 import kscript as ks
+from kscript.driver.threads import forced_threads
 
 HERE = Path(__file__).parent
 PEERS = [peer for peer in ("numba", "tvm", "halide") if harness.installed(peer)]
@@ -59,14 +59,13 @@ kernel(*arguments)
 print(time.perf_counter() - start)
 """
 (N,) = ks.sizes("N")
-_unique = itertools.count(2)
 
 
 def fresh_process(program):
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "program.py")
         script.write_text(program)
-        environment = os.environ | {"KSCRIPT_CACHE_DIR": folder, "PYTHONPATH": str(HERE)}
+        environment = os.environ | {"PYTHONPATH": str(HERE)}
         return subprocess.run([sys.executable, script], env=environment, check=True, stdout=subprocess.PIPE).stdout
 
 
@@ -75,13 +74,20 @@ def first_result():
     return harness.race({name: partial(fresh_process, program) for name, program in programs.items()}, seconds=0)
 
 
-def kscript_add(scale=1, loop=range):
-    @ks.kernel(auto=loop is range)
+def kscript_add():
+    @ks.kernel
     def add(a: ks.float32[N], b: ks.float32[N], out: ks.float32[N]):
-        for i in loop(N):
-            out[i] = a[i] + scale * b[i]
+        for i in range(N):
+            out[i] = a[i] + b[i]
 
     return add
+
+
+@ks.kernel(auto=False)
+def add_in_halves(a: ks.float32[2 * N], b: ks.float32[2 * N], out: ks.float32[2 * N]):
+    for half in ks.parallel(2):
+        for i in range(N):
+            out[half * N + i] = a[half * N + i] + b[half * N + i]
 
 
 def numba_add(parallel=False):
@@ -96,8 +102,8 @@ def numba_add(parallel=False):
 
 
 def build_add():
-    """From the definition on. Each kscript kernel has a constant of its own, so that no cache knows it."""
-    calls = {"kscript": lambda: ks.build(kscript_add(next(_unique)))}
+    """From the definition on."""
+    calls = {"kscript": lambda: ks.build(kscript_add())}
     if "numba" in PEERS:
         calls["numba"] = numba_add
     if "tvm" in PEERS:
@@ -114,12 +120,7 @@ def build_add():
 def build_matmul():
     """From a finished schedule on."""
     schedule = runpy.run_path(str(HERE.parent / "lessons" / "04_packed_matmul.py"))["schedule"]()
-
-    def build():
-        with tempfile.TemporaryDirectory() as os.environ["KSCRIPT_CACHE_DIR"]:
-            ks.build(schedule)
-
-    calls = {"kscript": build}
+    calls = {"kscript": schedule.build}
     if "tvm" in PEERS:
         import by_tvm
 
@@ -133,7 +134,7 @@ def build_matmul():
 
 def call(parallel):
     arrays = [tvm_aligned(np.ones(16, np.float32)) for _ in range(3)]
-    functions = {"kscript": kscript_add(loop=ks.parallel if parallel else range)}
+    functions = {"kscript": add_in_halves if parallel else kscript_add()}
     if "numba" in PEERS:
         functions["numba"] = numba_add(parallel)
     if "tvm" in PEERS:
@@ -158,8 +159,6 @@ def tvm_aligned(array):
 
 def parallel_call():
     """kscript would not use threads for so little work unless it is made to."""
-    from kscript.driver.threads import forced_threads
-
     with forced_threads():
         return call(parallel=True)
 
@@ -167,6 +166,7 @@ def parallel_call():
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kernels", action="store_true", help="time each benchmark kernel's first result instead")
+    os.environ["KSCRIPT_CACHE_DIR"] = os.devnull
     print(harness.describe_machine(), end="\n\n")
     if parser.parse_args().kernels:
         from suite import CASES
@@ -178,10 +178,9 @@ def main():
         return
     table = harness.Table(PEERS, "Wait")
     table.add("fresh process to first result", first_result())
-    with tempfile.TemporaryDirectory() as os.environ["KSCRIPT_CACHE_DIR"]:
-        table.add("call with three small numpy arrays", call(parallel=False))
-        table.add("parallel call", parallel_call())
-        table.add("build vector add", build_add())
+    table.add("call with three small numpy arrays", call(parallel=False))
+    table.add("parallel call", parallel_call())
+    table.add("build vector add", build_add())
     table.add("build a scheduled matmul", build_matmul())
 
 
