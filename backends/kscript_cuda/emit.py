@@ -141,7 +141,7 @@ def _file(name: str) -> str:
 class _KernelEmitter(StatementEmitter):
     def __init__(self, module: DeviceModule, function: FunctionBuilder, entry: Entry, scope: str) -> None:
         super().__init__(function, module.target, module.program.fastmath, for_optimizer=False)
-        self.memory.vectors_are_aligned = True
+        self.memory.vectors_are_aligned = function.hoists_from_branches = True
         self._module = module
         self._entry = entry
         self._scope = scope
@@ -220,8 +220,8 @@ class _KernelEmitter(StatementEmitter):
             and self.target.capability >= 80
         ):
             single = self.value(expr.value)
-            rounded = self.function.pure(f"fptrunc {single.typed} to bfloat", single.ref)
-            return Value(BFLOAT16, self.function.pure(f"bitcast bfloat {rounded} to i16", rounded))
+            rounding = f'call i16 asm "cvt.rn.bf16.f32 $0, $1;", "=h,f"({single.typed}) memory(none)'
+            return Value(BFLOAT16, self.function.pure(rounding, single.ref))
         return super()._translate(expr)
 
     def fail(self, fault: Fault | None, values: Sequence[Value]) -> None:

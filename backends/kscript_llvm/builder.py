@@ -103,6 +103,7 @@ class FunctionBuilder:
         self.params = [f"%p{n}" for n in range(len(params))]
         self.region = Region("branch", 0, "entry")
         self.location = ""  # debug metadata for the instructions that `do`, `value` and `once` write
+        self.hoists_from_branches = False  # as well as from loops, so that branches share their addresses
         self._returns = returns
         listed = ", ".join(f"{param} {name}" for param, name in zip(params, self.params, strict=True))
         self._header = f"define {'internal ' * internal}{returns} {symbol}({listed}) nounwind {attributes} {{"
@@ -143,7 +144,7 @@ class FunctionBuilder:
             kind = self._regions[depth].kind
             if kind == "cold":
                 break
-            if kind == "loop":
+            if kind == "loop" or self.hoists_from_branches:
                 home = self._regions[depth - 1]
         name = self._define(instruction, home)
         self._numbered[instruction] = name, home

@@ -56,7 +56,7 @@ def _prepared(module: Module, target: Target, optimize: bool) -> Iterator[bindin
 
 def _run_passes(parsed: binding.ModuleRef, machine: binding.TargetMachine, everything: bool) -> None:
     with binding.create_pipeline_tuning_options(3) as options:
-        options.slp_vectorization = True
+        options.slp_vectorization = not machine.triple.startswith("nvptx")
         with binding.create_pass_builder(machine, options) as builder:
             passes = builder.getModulePassManager() if everything else _short_pipeline()
             passes.run(parsed, builder)

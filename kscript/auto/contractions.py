@@ -47,7 +47,7 @@ def _is_packable(read: Access, columns: For) -> bool:
     return plain and once and not to_poly(columns.start).terms
 
 
-def _pairings(nest: Nest, site: Site) -> list[Contraction]:
+def pairings(nest: Nest, site: Site) -> list[Contraction]:
     loops, own = nest.loops_of(site), [access for access in accesses(site) if access.touch.private_depth is None]
     results = [access for access in own if access.touch.writes]
     kinds = {var: axis.kind for axis in site.block.axes for var in site.bindings[axis.var].variables}
@@ -77,7 +77,7 @@ def find_contraction(plan: Planner, nest: Nest, site: Site) -> Contraction | Non
     def nearness(way: Contraction) -> tuple[float, float]:
         return distance(way.result, way.columns.var), distance(way.result, way.rows.var)
 
-    ways = sorted(_pairings(nest, site), key=nearness)
+    ways = sorted(pairings(nest, site), key=nearness)
     if not ways:
         return None
     best = ways[0]
@@ -148,7 +148,7 @@ def _pack(
         plan.spread(order[: order.index(panel) + 1])
 
 
-def _epilogues(plan: Planner, block: str) -> list[str]:
+def epilogues_of(plan: Planner, block: str) -> list[str]:
     """The elementwise blocks that take over the results cell for cell, in order."""
     function, chain = plan.sch.function, [block]
     shape = [axis for axis in site_for(function, block).block.axes if axis.kind != "R"]
@@ -233,7 +233,7 @@ def schedule_contraction(plan: Planner, nest: Nest, way: Contraction, threads: b
     sch.reorder(*tasks, *slabs, row_tile, column_tile, *reducing, row, column)
     marker = plan.loop(column_task).var
 
-    epilogues = _epilogues(plan, block)
+    epilogues = epilogues_of(plan, block)
     is_light = sum(operations(site_for(sch.function, name).block.body) for name in epilogues) <= _LIGHT_EPILOGUE
     update = block
     if is_deep:

@@ -47,7 +47,7 @@ def _is_reread(read: Access) -> bool:
     return in_window or not all(mentions(own, level.var) for level in loops)
 
 
-def _pays_to_inline(site: Site, readers: list[Access]) -> bool:
+def _pays_to_inline(site: Site, readers: list[Access], most_operations: int) -> bool:
     cost = operations(site.block.body)
     if any(level.kind is not LoopKind.SERIAL for level in site.path[shared_depth([site.path, readers[0].path]) :]):
         return False
@@ -56,15 +56,15 @@ def _pays_to_inline(site: Site, readers: list[Access]) -> bool:
     same_turn = all(read.site.path == site.path for read in readers)
     if same_turn and not any(axis.kind == "R" for read in readers for axis in read.site.block.axes):
         return len(readers) == 1
-    return len(readers) == 1 or cost * len(readers) <= _RECOMPUTED_OPERATIONS
+    return len(readers) == 1 or cost * len(readers) <= most_operations
 
 
-def inline_producers(plan: Planner) -> None:
+def inline_producers(plan: Planner, most_operations: int = _RECOMPUTED_OPERATIONS) -> None:
     for name in reversed(plan.blocks()):
         function = plan.sch.function
         site = next(site for site in sites(function) if site.block.name == name)
         readers = _readers(function, site.block) if _is_map(function, site.block) else []
-        if readers and site.path and _pays_to_inline(site, readers):
+        if readers and site.path and _pays_to_inline(site, readers, most_operations):
             plan.attempt("compute_inline", name)
 
 

@@ -23,7 +23,13 @@ def run_rules(
     function: Function, target: Target, answer: Callable[[Poly], bool], knobs: Mapping[str, int] | None = None
 ) -> tuple[Scheduler, Choices]:
     sch, choices = Scheduler(function), Choices(root_context(function.requires), answer, knobs)
-    schedule_kernel(Planner(sch, target, choices))
+    plan = Planner(sch, target, choices)
+    if target.is_gpu:
+        from kscript.auto.gpu.rules import schedule_for_gpu
+
+        schedule_for_gpu(plan)
+    else:
+        schedule_kernel(plan)
     return sch, choices
 
 

@@ -56,6 +56,12 @@ class Planner:
             self.sch.undo(len(self.sch.history) - taken)
             self.done = done
 
+    def separate(self, block: str, depth: int) -> None:
+        """Give a block its own copy of its loops from `depth` inwards."""
+        loop = self.loops_of(block)[depth]
+        if len(find(Block, [self.loop(loop)])) > 1:
+            self.sch.fission(block, loop)
+
     def spread(self, loops: Sequence[str]) -> None:
         """Share directly nested loops among threads, as one loop where their ranges allow it."""
         nested = [self.loop(name) for name in loops]

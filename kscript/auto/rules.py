@@ -133,9 +133,7 @@ def _run_in_order(plan: Planner, nest: Nest, threads: bool) -> None:
 def _part(plan: Planner, blocks: Sequence[str], depth: int) -> None:
     """Give each of `blocks` its own copy of its loops from `depth` inwards."""
     for block in blocks:
-        loop = plan.loops_of(block)[depth]
-        if len(find(Block, [plan.loop(loop)])) > 1:
-            plan.sch.fission(block, loop)
+        plan.separate(block, depth)
 
 
 def _outer_count(plan: Planner, nest: Nest) -> int:

@@ -42,7 +42,7 @@ from kscript.ir.traverse import (
 from kscript.lower.flatten import offset_of
 from kscript.lower.gpu.asynchronous import asynchronous_copy
 from kscript.lower.gpu.leaves import is_counted
-from kscript.lower.queries import extent_of
+from kscript.lower.queries import extent_of, uses
 from kscript.lower.scopes import Scope, rewrite_loops
 from kscript.lower.simplify import simplify
 from kscript.target import Target
@@ -102,7 +102,8 @@ class _Widener:
             len(body) == 1 and isinstance(body[0], If) and not body[0].otherwise and self._is_uniform(body[0].condition)
         ):
             uniform, body = [*uniform, body[0].condition], body[0].then
-        scalar = replace(loop, body=body)
+        in_registers = any(use.cell.buffer.scope == "local" and loop.var in use.variables for use in uses(body))
+        scalar = replace(loop, body=body, kind=loop.kind if in_registers else LoopKind.SERIAL)
         self._scope = self._scope.assuming(all_of(uniform))
         wide = self._staged(simplify(body, self._in_whole_vectors(body)))
         if wide is None:

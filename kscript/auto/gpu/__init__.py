@@ -1,0 +1,1 @@
+"""Automatic schedules for a GPU."""

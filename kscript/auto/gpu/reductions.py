@@ -1,0 +1,78 @@
+"""Reductions that have too few results to give each thread one."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from kscript.analysis.inits import reduction_loops
+from kscript.auto.gpu.binding import THREADS, across_threads, fused, lanes_for, threads_for
+from kscript.auto.gpu.maps import coalescing_order, thread_for_each
+from kscript.auto.lanes import flat_suffix
+from kscript.auto.nest import Nest, is_box, names, volume
+from kscript.auto.patterns import mentions
+from kscript.auto.planner import Planner
+from kscript.ir.launches import WARP
+from kscript.ir.nodes import For
+
+_STEPS = 16  # of each thread, in a block that reduces one piece of a long range
+_LONG = 1 << 15
+
+
+def is_scatter(nest: Nest) -> bool:
+    """Whether the cells that are updated depend on the loops that reduce, as in a histogram."""
+    updates = [access for access in nest.arrays if access.touch.update]
+    return any(mentions(update, loop.var) for update in updates for loop in nest.chain if nest.reduces(loop))
+
+
+def scatter(plan: Planner, nest: Nest) -> None:
+    for site in nest.sites:
+        if any(access.site is site and access.touch.update for access in nest.arrays):
+            plan.sch.atomic(site.block.name)
+    thread_for_each(
+        plan,
+        plan.nest(nest.loop.name),
+        list(takewhile(lambda loop: not nest.is_ordered(loop), plan.nest(nest.loop.name).chain)),
+    )
+
+
+def reduce_in_pieces(plan: Planner, nest: Nest, rows: Sequence[For]) -> bool:
+    """Blocks reduce pieces of a long range, and leave their results for a second launch. That keeps sums repeatable."""
+    sch, loops = plan.sch, list(takewhile(nest.reduces, nest.chain[len(rows) :]))
+    if not loops or not is_box([*rows, *loops]):
+        return False
+    is_innermost = len(nest.loops) == len(rows) + len(loops)
+    if not plan.at_least(volume(loops), _LONG if is_innermost else 4 * THREADS):
+        return False
+    finishing = {site.block.name for site in nest.sites if loops[0].var in reduction_loops(site)}
+    with plan.all_or_nothing():
+        order = coalescing_order(plan, nest, loops)
+        lanes = lanes_for(nest, order[-1]) if is_innermost and len(flat_suffix(nest, order)) == len(order) else 1
+        steps = plan.knob(f"{nest.sites[0].block.name}.steps", _STEPS if is_innermost else 1, (1, 4, 16, 64))
+        pieces, rest = sch.split(fused(plan, names(order)), steps * THREADS * lanes)
+        sch.rfactor(pieces, len(rows) and -1)
+        for name in finishing:
+            plan.separate(name, 0)
+        working = [name for name in plan.blocks() if rest in sch.get_loops(name)]
+        own = plan.nest(sch.get_loops(working[0])[0])
+        sch.bind(fused(plan, names(own.chain[: len(rows) + 1])), "blockIdx.x")
+        plan.unroll_if_short(across_threads(plan, rest, THREADS, lanes), _STEPS // 4)
+        plan.done.update(working)
+        for name in finishing:
+            *outer, last = sch.get_loops(name)
+            across_threads(plan, last, THREADS)
+            if outer:
+                sch.bind(fused(plan, outer), "blockIdx.x")
+            plan.done.add(name)
+        return True
+    return False
+
+
+def reduce_columns(plan: Planner, nest: Nest, rows: Sequence[For]) -> None:
+    """Adjacent threads take adjacent results, and the warps of a block share the range of each."""
+    sch, order = plan.sch, coalescing_order(plan, nest, rows)
+    loops = nest.chain[len(rows) :]
+    warps = plan.knob(
+        f"{nest.sites[0].block.name}.warps", min(threads_for(volume(loops) * 4, 512) // WARP, 16), (4, 8, 16, 32)
+    )
+    _, warp = sch.split(fused(plan, names(loops)), warps)
+    sch.bind(warp, "threadIdx.y")
+    sch.bind(across_threads(plan, fused(plan, names(order)), WARP), "blockIdx.x")

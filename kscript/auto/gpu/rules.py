@@ -1,0 +1,188 @@
+"""Picks a rule for each loop nest. Whatever no rule takes still runs, on one thread."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from kscript.auto.fusion import independent_first, inline_producers, is_marked, merge_rows
+from kscript.auto.gpu.binding import THREADS, across_threads, fused, lanes_for, rows_are_aligned, threads_for
+from kscript.auto.gpu.contractions import find_contraction, schedule_contraction
+from kscript.auto.gpu.maps import coalescing_order, thread_for_each, transposes
+from kscript.auto.gpu.reductions import is_scatter, reduce_columns, reduce_in_pieces, scatter
+from kscript.auto.lanes import flat_suffix
+from kscript.auto.nest import Nest, extent_of, is_box, names, volume
+from kscript.auto.patterns import lane_cost
+from kscript.auto.planner import Planner
+from kscript.auto.reductions import widen_totals
+from kscript.ir.launches import WARP
+from kscript.ir.nodes import Block, For, LoopKind, Unravel
+from kscript.ir.traverse import find
+
+_RECOMPUTED_OPERATIONS = 200  # A GPU computes much in the time that it takes to store a cell and read it again.
+_LONG_ROW = 512
+_SHORT_ROW = 16
+_MANY_ROWS = 64
+_ENOUGH_THREADS = 1 << 16
+_ONE_BLOCK_WORK = 8192  # iterations for which a barrier costs less than a launch
+_WARPS = 4  # in a block where each has a row
+
+
+def schedule_for_gpu(plan: Planner) -> None:
+    widen_totals(plan)
+    inline_producers(plan, _RECOMPUTED_OPERATIONS)
+    merge_rows(plan)
+    _schedule_body(plan, None)
+
+
+def _statements(plan: Planner, parent: str | None) -> list[For]:
+    body = plan.loop(parent).body if parent else plan.sch.function.body
+    while len(body) == 1 and isinstance(body[0], Unravel):
+        body = body[0].body
+    return [stmt for stmt in body if isinstance(stmt, For)]
+
+
+def _schedule_body(plan: Planner, parent: str | None) -> None:
+    """Make launches of the loops in the kernel, or in a loop of the host. A rule may part a nest, to be seen again."""
+    while True:
+        waiting = (loop for loop in _statements(plan, parent) if not plan.done >= set(_blocks(loop)))
+        if (loop := next(waiting, None)) is None:
+            return
+        with plan.all_or_nothing():
+            if _schedule_nest(plan, plan.nest(loop.name)):
+                continue
+        plan.done.update(_blocks(loop))
+
+
+def _blocks(loop: For) -> list[str]:
+    return [block.name for block in find(Block, [loop])]
+
+
+def _schedule_nest(plan: Planner, nest: Nest) -> bool:
+    """Returns whether blocks of the nest are still to be seen."""
+    if any(loop.kind is LoopKind.THREAD for loop in nest.loops.values()) or nest.loop.kind is LoopKind.PARALLEL:
+        return False
+    if is_marked(nest):
+        if nest.loop.kind is LoopKind.SERIAL:
+            plan.sch.parallel(nest.loop.name)
+        return False
+    if independent_first(plan, nest):
+        return True
+    if way := find_contraction(nest):
+        if len(nest.sites) > 1:
+            with plan.all_or_nothing():
+                plan.separate(way.site.block.name, _depth(plan, nest))
+                return True
+        elif schedule_contraction(plan, nest, way):
+            return False
+    rows = list(takewhile(nest.is_independent, nest.chain))
+    if not rows:
+        _without_rows(plan, nest)
+    elif len(rows) < len(nest.chain) or nest.children:
+        _with_rows(plan, nest, rows)
+    elif not transposes(plan, nest):
+        thread_for_each(plan, nest, rows)
+    return False
+
+
+def _depth(plan: Planner, nest: Nest) -> int:
+    return plan.sch.get_loops(nest.sites[0].block.name).index(nest.loop.name)
+
+
+def _without_rows(plan: Planner, nest: Nest) -> None:
+    name = nest.loop.name
+    if nest.reduces(nest.loop):
+        if is_scatter(nest):
+            scatter(plan, nest)
+        elif nest.depth or not reduce_in_pieces(plan, nest, []):
+            _in_one_block(plan, name, THREADS)
+        return
+    with plan.all_or_nothing():  # It seems to carry a dependence, but the exact test may clear it.
+        plan.sch.bind(across_threads(plan, name, threads_for(extent_of(nest.loop))), "blockIdx.x")
+        return
+    inner = [plan.nest(loop.name) for loop in _statements(plan, name)]
+    widths = [volume(loops) for each in inner if is_box(loops := [lp for lp in each.chain if not each.is_ordered(lp)])]
+    if any(plan.at_least(width, _ONE_BLOCK_WORK) for width in widths):
+        _schedule_body(plan, name)
+    else:
+        _in_one_block(plan, name, THREADS)
+
+
+def _in_one_block(plan: Planner, name: str, threads: int, is_wide: bool = True) -> None:
+    """Share a loop's iterations among the threads of a block, or if they must keep their order, those further in."""
+    nest = plan.nest(name)
+    loops = list(takewhile(lambda loop: not nest.is_ordered(loop), nest.chain))
+    inner = [loop for loop in nest.loops.values() if loop not in loops and not nest.is_ordered(loop)]
+    is_better_inside = bool(loops) and any(nest.lane_cost(loop) < min(map(nest.lane_cost, loops)) for loop in inner)
+    if loops and not is_better_inside:
+        with plan.all_or_nothing():
+            order = coalescing_order(plan, nest, loops)
+            is_innermost = len(order) == len(nest.loops)
+            flat = flat_suffix(nest, order) if is_innermost and extent_of(order[-1]).constant is None else order
+            lanes = (
+                lanes_for(nest, order[-1])
+                if is_wide and is_innermost and len(flat_suffix(nest, flat)) == len(flat)
+                else 1
+            )
+            loop = fused(plan, names(flat))
+            steps = across_threads(plan, loop, threads, lanes)
+            if is_innermost and len(flat) == len(nest.loops):
+                plan.unroll_if_short(steps, 4)
+            return
+    for loop in _statements(plan, name):
+        _in_one_block(plan, loop.name, threads, is_wide)
+
+
+def _row_length(nest: Nest, rows: Sequence[For]) -> "For | None":
+    """The inner loop for a block's threads to share, if that reads memory better than giving each thread a row."""
+    across = min(nest.lane_cost(row) for row in rows if extent_of(row) != 1 or row is rows[-1])
+    along, best = 0, None
+    for site in nest.sites:
+        arrays = [access for access in nest.arrays if access.site is site]
+        inner = [loop for loop in nest.loops_of(site)[len(rows) :] if not nest.is_ordered(loop)]
+        costs = {loop: sum(nest.repeats(access) * lane_cost(access, loop.var) for access in arrays) for loop in inner}
+        if len(nest.loops_of(site)) > len(rows) and not inner:
+            return None
+        if inner:
+            best = min(inner, key=costs.__getitem__)
+            along += costs[best]
+    return best if along < across else None
+
+
+def _with_rows(plan: Planner, nest: Nest, rows: list[For]) -> None:
+    """Independent rows with loops inside. Each row gets a thread, a warp or a block."""
+    along, inner = _row_length(nest, rows), nest.chain[len(rows) :]
+    is_one_reduction = (
+        not nest.children and all(map(nest.reduces, inner)) and is_box(nest.chain) and not is_scatter(nest)
+    )
+    length = volume(inner) if is_one_reduction else extent_of(along) if along else None
+    if along is None or length is None:
+        is_long = is_one_reduction and plan.at_least(volume(inner), 4 * _SHORT_ROW)
+        if is_long and not plan.at_least(volume(rows), _ENOUGH_THREADS, False):
+            with plan.all_or_nothing():
+                return reduce_columns(plan, nest, rows)
+        return thread_for_each(plan, nest, rows)
+    if plan.at_least(length, _LONG_ROW):
+        is_few = is_one_reduction and not nest.depth and not plan.at_least(volume(rows), _MANY_ROWS)
+        if not (is_few and reduce_in_pieces(plan, nest, rows)):
+            _block_for_each(plan, nest, rows, along, threads_for(length // 8, THREADS if length.constant else 128))
+    elif plan.at_least(length, _SHORT_ROW):
+        _block_for_each(plan, nest, rows, along, WARP)
+    else:
+        thread_for_each(plan, nest, rows)
+    return None
+
+
+def _block_for_each(plan: Planner, nest: Nest, rows: list[For], along: For, threads: int) -> None:
+    sch, order = plan.sch, coalescing_order(plan, nest, rows)
+    threads = plan.knob(f"{nest.sites[0].block.name}.threads", threads, (32, 64, 128, 256, 512))
+    lanes, arrays = lanes_for(nest, along), [access for access in nest.arrays if nest.under(access, along)]
+    is_wide = (threads > WARP or extent_of(along).constant is not None) and lanes > 1
+    is_wide = is_wide and rows_are_aligned(
+        plan, [access for access in arrays if lane_cost(access, along.var) == 1], lanes
+    )
+    for loop in _statements(plan, rows[-1].name if len(order) < len(rows) else order[-1].name):
+        _in_one_block(plan, loop.name, threads, is_wide)
+    blocks = fused(plan, names(order))
+    if threads == WARP:
+        blocks, warp = sch.split(blocks, _WARPS)
+        sch.bind(warp, "threadIdx.y")
+    sch.bind(blocks, "blockIdx.x")
