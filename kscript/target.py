@@ -173,14 +173,25 @@ def _gpu_fields(arch: str) -> list[tuple[str, str]]:
     return [("arch", arch), ("triple", "nvptx64-nvidia-cuda"), ("cpu", cpu), ("features", f"+ptx{version}")]
 
 
-def _device_arch() -> str:
-    """That of the first GPU, or nothing if there is none."""
+def _ask_driver(question: str, *arguments: object) -> bool:
+    """Whether there is a GPU, and its driver has answered."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return ""
+        return False
+    return not (driver.cuInit(0) or getattr(driver, question)(*arguments, 0))
+
+
+def device_name() -> str:
+    """The model of the first GPU, or nothing if there is none."""
+    name = ctypes.create_string_buffer(256)
+    return name.value.decode(errors="replace") if _ask_driver("cuDeviceGetName", name, len(name)) else ""
+
+
+def _device_arch() -> str:
+    """That of the first GPU, or nothing if there is none."""
     major, minor = ctypes.c_int(), ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), 0):
+    if not _ask_driver("cuDeviceComputeCapability", ctypes.byref(major), ctypes.byref(minor)):
         return ""
     return f"sm_{major.value}{minor.value}".replace("sm_90", "sm_90a")
 

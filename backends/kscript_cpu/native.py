@@ -130,6 +130,12 @@ class Dispatcher:
         """Gives `NotImplemented` if this variant does not serve the arrays, which must have passed every check."""
         return self._run(ctypes.addressof(self._signature), ctypes.addressof(code.record), tuple(arrays), elements)
 
+    def forget_routes(self) -> None:
+        """Their code stays loaded, because a call may be running it."""
+        self._signature.routes = 0
+        self._keep(self._routes)
+        self._routes = {}
+
     def route(self, code: Loaded, layouts: Sequence[Layout], aliases: Aliases, most_elements: int) -> None:
         """Have the entry try `code` on such calls. Only one thread at a time may add routes."""
         key = code, tuple(layouts), aliases

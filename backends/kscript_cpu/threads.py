@@ -38,7 +38,7 @@ def container_cpus(root: Path = _CGROUP_ROOT, own_cgroups: Path = _OWN_CGROUPS) 
     return min(map(_quota, folders), default=math.inf)
 
 
-def _default_threads() -> int:
+def default_threads() -> int:
     if text := os.environ.get("KSCRIPT_NUM_THREADS", "").strip():
         if not text.isdecimal() or not 1 <= int(text) <= MAX_THREADS:
             raise ValueError(f"KSCRIPT_NUM_THREADS must be a whole number from 1 to {MAX_THREADS}, not {text!r}")
@@ -73,7 +73,7 @@ os.register_at_fork(after_in_child=_settings.forget_workers)
 
 def get_num_threads() -> int:
     """How many threads a parallel loop may use."""
-    _settings.threads = _settings.threads or _default_threads()
+    _settings.threads = _settings.threads or default_threads()
     return _settings.threads
 
 

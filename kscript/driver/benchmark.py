@@ -120,7 +120,7 @@ def _samples(call: timeit.Timer, written: Sequence[Any], before: _Snapshot) -> I
         taken += 1
 
 
-def _timer(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> timeit.Timer:
+def timer_for(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> timeit.Timer:
     """Spells the call out, since unpacking the arguments would take longer than a small kernel does."""
     names = {f"argument_{index}": value for index, value in enumerate(args)}
     statement = f"fn({', '.join([*names, *['**kwargs'] * bool(kwargs)])})"
@@ -149,7 +149,7 @@ def benchmark(fn: Any, /, *args: Any, **kwargs: Any) -> Timing:
     before = _Snapshot(written)
     try:
         moved = sum(view.nbytes for _, view in _arrays_in([*values, fn(*args, **kwargs)]))
-        samples = tuple(_samples(_timer(fn, args, kwargs), written, before))
+        samples = tuple(_samples(timer_for(fn, args, kwargs), written, before))
     finally:
         before.restore()
     if function is None:

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from kscript.driver import records
 from kscript.driver.backends import compiled_for
 from kscript.driver.kernel import Kernel
 from kscript.ir.limits import deep_recursion
@@ -61,17 +62,20 @@ def variants_from_json(descriptions: Sequence[Mapping[str, Any]], codes: Sequenc
 class Compiled(NativeCallable):
     """A callable that compiles one variant for each arrangement of arguments and class of sizes, on first need.
 
-    `built` is the kernel that it builds, and `kernel` is that one as it was written, before any schedule.
+    `built` is the kernel that it builds, and `kernel` is that one as it was written, before any schedule. It uses
+    the tuning records of `tuned_as`.
     """
 
     def __init__(self, built: Kernel, target: Target, original: Kernel | None = None) -> None:
-        self.built = built
+        self.built = self.tuned_as = built
         self.kernel = built if original is None else original
         self.target = target
         self.interface = self.kernel.interface
         self.__name__ = self.interface.name
         self._variants: Variants = {}
         self._needs_copy: set[tuple[Arrangement, Hashable]] = set()
+        self._records: dict[Arrangement, tuple[records.Record, ...]] = {}
+        records.subscribe(self)
 
     # What a back end provides
 
@@ -84,7 +88,15 @@ class Compiled(NativeCallable):
     def _source(self, scheduled: Function, kind: str) -> str:
         raise NotImplementedError
 
+    def _forget_calls(self) -> None:
+        """Send no call straight to the variant that an earlier one ran."""
+        raise NotImplementedError
+
     # What it can use
+
+    def arrangement_of(self, arrays: Sequence[Array], aliases: Aliases) -> Arrangement:
+        """That of the variant which serves a call with these arrays from the host."""
+        return Arrangement(self.dense.layouts, aliases)
 
     @property
     def dense(self) -> Arrangement:
@@ -96,8 +108,24 @@ class Compiled(NativeCallable):
             self._variants.setdefault(arrangement, self._cached(arrangement))
         return self._variants[arrangement]
 
+    def records_for(self, arrangement: Arrangement) -> tuple[records.Record, ...]:
+        if arrangement not in self._records:
+            self._records.setdefault(arrangement, records.improvements(self.tuned_as, self.target, arrangement))
+        return self._records[arrangement]
+
+    def review_records(self) -> None:
+        """Drop the variants whose tuning records have changed."""
+        with deep_recursion():
+            for arrangement, known in self._records.copy().items():
+                current = records.improvements(self.tuned_as, self.target, arrangement)
+                if current != known:
+                    self._records[arrangement] = current
+                    self._variants[arrangement] = self._cached(arrangement)
+                    self._forget_calls()
+
     def _cache_key(self, arrangement: Arrangement) -> object:
-        return "code", self.built.digest, self.kernel.digest, self.target, arrangement
+        tuned = [(record.sizes, record.trace) for record in self.records_for(arrangement)]
+        return "code", self.built.digest, self.kernel.digest, self.target, arrangement, tuned
 
     def _cached(self, arrangement: Arrangement) -> list[Variant]:
         entry = cache.read(self._cache_key(arrangement))
@@ -116,13 +144,18 @@ class Compiled(NativeCallable):
     def variant_for(self, arrangement: Arrangement, arrays: Sequence[Array]) -> Variant | None:
         """Check the arrays' shapes, and find or compile their variant. None asks for copies of the aliased inputs."""
         from kscript.driver.signature import bind_sizes
-        from kscript.driver.variants import size_class_of, with_layouts
+        from kscript.driver.variants import size_class_of
 
         with deep_recursion():
-            function = with_layouts(self._function_for(arrangement.aliases), arrangement.layouts)
-            return self._variant(
-                arrangement, function, size_class_of(function, self.target, bind_sizes(function, arrays))
-            )
+            function, tuned = self.arranged(arrangement), self.records_for(arrangement)
+            size_class = size_class_of(function, self.target, bind_sizes(function, arrays), tuned)
+            return self._variant(arrangement, function, size_class)
+
+    def arranged(self, arrangement: Arrangement) -> Function:
+        """The kernel that is scheduled for such calls."""
+        from kscript.driver.variants import with_layouts
+
+        return with_layouts(self._function_for(arrangement.aliases), arrangement.layouts)
 
     def _function_for(self, aliases: Aliases) -> Function:
         from kscript.driver.variants import unsafe_aliases
@@ -136,36 +169,49 @@ class Compiled(NativeCallable):
         return self.function
 
     def _variant(self, arrangement: Arrangement, function: Function, size_class: Hashable) -> Variant | None:
-        from kscript.driver.variants import buffer_at, scheduled_for, unsafe_aliases
+        from kscript.driver.variants import scheduled_for
 
         for variant in self.known_variants(arrangement):
             if variant.size_class == repr(size_class):
                 return variant
         if (arrangement, size_class) in self._needs_copy:
             return None
-        scheduled = scheduled_for(function, self.target, size_class)
-        if unsafe_aliases(scheduled, arrangement.aliases):
+        binary = self.generate(scheduled_for(function, self.target, size_class), arrangement.aliases)
+        if binary is None:
             self._needs_copy.add((arrangement, size_class))
             return None
-        may_alias = frozenset(buffer_at(scheduled, at) for pair in arrangement.aliases for at in pair)
-        variant = Variant(repr(size_class), self._generate(scheduled, may_alias))
+        variant = Variant(repr(size_class), binary)
         self._store(arrangement, variant)
         return variant
+
+    def generate(self, scheduled: Function, aliases: Aliases) -> Binary | None:
+        """None if this schedule cannot work in place."""
+        from kscript.driver.variants import buffer_at, unsafe_aliases
+
+        if unsafe_aliases(scheduled, aliases):
+            return None
+        return self._generate(scheduled, frozenset(buffer_at(scheduled, at) for pair in aliases for at in pair))
+
+    def _large_class(self) -> Hashable:
+        from kscript.driver.variants import size_class_of
+
+        return size_class_of(self.function, self.target, {}, self.records_for(self.dense))
+
+    def dense_classes(self) -> Sequence[Hashable]:
+        from kscript.driver.variants import size_classes
+
+        return size_classes(self.function, self.target, self.records_for(self.dense))
 
     def prepare(self) -> None:
         """Compile for large, dense arguments, unless there is code for dense ones already."""
         if not self.known_variants(self.dense):
-            from kscript.driver.variants import size_class_of
-
             with deep_recursion():
-                self._variant(self.dense, self.function, size_class_of(self.function, self.target, {}))
+                self._variant(self.dense, self.function, self._large_class())
 
     def compile_every_size(self) -> Variants:
         """All the code so far, with that for dense arguments of any size."""
-        from kscript.driver.variants import size_classes
-
         with deep_recursion():
-            for size_class in size_classes(self.function, self.target):
+            for size_class in self.dense_classes():
                 self._variant(self.dense, self.function, size_class)
             return {arrangement: list(group) for arrangement, group in self._variants.copy().items()}
 
@@ -177,23 +223,20 @@ class Compiled(NativeCallable):
 
     def source(self, kind: str = "llvm") -> str:
         """The code for large, dense arguments: "lowered", "llvm", and "asm" or "ptx"."""
-        from kscript.driver.variants import scheduled_for, size_class_of
+        from kscript.driver.variants import scheduled_for
 
         with deep_recursion():
-            large = size_class_of(self.function, self.target, {})
-            return self._source(scheduled_for(self.function, self.target, large), kind)
+            return self._source(scheduled_for(self.function, self.target, self._large_class()), kind)
 
     def variants(self) -> list[Compiled]:
         """The schedule of each class of sizes, as a callable that uses it at every size."""
-        from kscript.driver.variants import scheduled_for, size_classes
+        from kscript.driver.variants import scheduled_for
 
         function, target = self.function, self.target
         if not function.auto:
             return [self]
         with deep_recursion():
-            schedules = [
-                scheduled_for(function, target, key, exclusive=False) for key in size_classes(function, target)
-            ]
+            schedules = [scheduled_for(function, target, key, exclusive=False) for key in self.dense_classes()]
         return [type(self)(Kernel.from_function(each, auto=False), target, self.kernel) for each in schedules]
 
     def to_bytes(self) -> bytes:

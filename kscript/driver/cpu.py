@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 
 # Calls with this few elements share one variant that takes any strides, rather than compile one for each layout.
 _FEW_ELEMENTS = 512
+_SHORT_CALL = 64  # and they must be this many times smaller than a long call
+
+
+def _elements(arrays: Sequence[Array]) -> int:
+    return min(sum(array.size for array in arrays if array.ndim), sys.maxsize)
 
 
 @native_calls
@@ -62,14 +67,24 @@ class CpuCompiled(Compiled):
                 array[...] = copy
         return outcome
 
-    def _run(self, arrays: Sequence[Array], aliases: Aliases) -> Any:
-        ranks = [parameter.rank for parameter in self.interface.parameters]
-        elements = min(sum(array.size for array, rank in zip(arrays, ranks, strict=True) if rank), sys.maxsize)
+    def _forget_calls(self) -> None:
+        if self._dispatcher is not None:
+            self._dispatcher.forget_routes()
+
+    @property
+    def _few_elements(self) -> int:
+        return min(_FEW_ELEMENTS, self.interface.large // _SHORT_CALL)
+
+    def arrangement_of(self, arrays: Sequence[Array], aliases: Aliases) -> Arrangement:
         layouts = tuple(map(layout_of, arrays))
-        arrangement, most_elements = Arrangement(layouts, aliases), sys.maxsize
-        if any(layouts) and elements <= _FEW_ELEMENTS:
-            general = tuple((None,) * rank if rank else None for rank in ranks)
-            arrangement, most_elements = Arrangement(general, aliases), _FEW_ELEMENTS
+        if any(layouts) and _elements(arrays) <= self._few_elements:
+            layouts = tuple((None,) * array.ndim or None for array in arrays)
+        return Arrangement(layouts, aliases)
+
+    def _run(self, arrays: Sequence[Array], aliases: Aliases) -> Any:
+        layouts, elements = tuple(map(layout_of, arrays)), _elements(arrays)
+        arrangement = self.arrangement_of(arrays, aliases)
+        most_elements = sys.maxsize if arrangement.layouts == layouts else self._few_elements
         for variant in self._candidates(arrangement, arrays):
             if variant is None:
                 inputs = {source for source, _ in aliases}

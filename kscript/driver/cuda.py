@@ -59,6 +59,9 @@ class CudaCompiled(Compiled):
     def _known_calls(self) -> dict[Hashable, _KnownCall]:
         return {}
 
+    def _forget_calls(self) -> None:
+        self._known_calls.clear()
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         values = args if not kwargs and len(args) == len(self.interface.parameters) else None
         key, addresses, streams = summarize(values or self.interface.bind(args, kwargs), self._gpu)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from kscript.driver.compiled import Compiled
-from kscript.driver.variants import buffer_at, scheduled_for, size_classes, unsafe_aliases
+from kscript.driver.variants import buffer_at, scheduled_for, unsafe_aliases
 from kscript.ir.limits import deep_recursion
 from kscript.lower.pipeline import lower
 from kscript.runtime.files import FilePath, replace_file
@@ -15,7 +15,7 @@ from kscript_cpu.header import file_stem, header
 def export_c(compiled: Compiled, folder: FilePath) -> tuple[Path, Path]:
     function, target, interface = compiled.function, compiled.target, compiled.interface
     with deep_recursion():
-        schedules = [scheduled_for(function, target, key) for key in size_classes(function, target)]
+        schedules = [scheduled_for(function, target, key) for key in compiled.dense_classes()]
         in_place = tuple(pair for pair in interface.conflicts() if interface.may_coincide(*pair))
         for each in (compiled.kernel.function, *schedules):
             unsafe = unsafe_aliases(each, in_place)

@@ -40,7 +40,8 @@ class Handing(Compiled):
                 f"{self.__name__} cannot be built for {target.kind!r}: lists and dicts ({names}) work only on the CPU",
                 hint="Write into an array of the largest size that you need, and return the count beside it.",
             )
-        self._inner = compiled_class(target.kind)(_on_arrays(built), target, _on_arrays(self.kernel))
+        self.inner = compiled_class(target.kind)(_on_arrays(built), target, _on_arrays(self.kernel))
+        self.inner.tuned_as = built
         count = len(self.interface.parameters)
         self._given: dict[int, ContainerType] = {at: kind for at, kind in enumerate(kinds[:count]) if kind}
         self._made = [class_of(kind.kind, kind) for kind in kinds[count:] if kind]
@@ -51,7 +52,7 @@ class Handing(Compiled):
         values = args if len(args) == self._positional and not kwargs else self.interface.bind(args, kwargs)
         made = [kind() for kind in self._made]
         arguments = [*values, *[container.storage.handle for container in made]]
-        results = list(self._call_with_containers(arguments) if self._given else self._inner(*arguments))
+        results = list(self._call_with_containers(arguments) if self._given else self.inner(*arguments))
         for back in self._handed_back:
             value = (*values, *made)[back.param]
             results.insert(back.position, np.array(value) if back.as_array else value)
@@ -83,16 +84,19 @@ class Handing(Compiled):
                 if container is not arguments[at] and self.interface.parameters[at].written:
                     held.callback(_copy_back, container, arguments[at])
                 container.type, arguments[at] = self._given[at], container.storage.handle
-            return self._inner(*arguments)
+            return self.inner(*arguments)
+
+    def _forget_calls(self) -> None:
+        """Every call passes through Python."""
 
     def variants(self) -> list[Compiled]:
         return [self]
 
     def prepare(self) -> None:
-        self._inner.prepare()
+        self.inner.prepare()
 
     def source(self, kind: str = "llvm") -> str:
-        return self._inner.source(kind)
+        return self.inner.source(kind)
 
     def to_bytes(self) -> bytes:
         raise ValueError(f"{self.__name__} cannot be saved, because it uses a list or a dict, or returns a parameter")

@@ -112,11 +112,13 @@ def _size_values(kernel: Kernel, sizes: Mapping[str, int] | None, default: int |
 
 def auto_schedule(kernel: Kernel, target: str | Target = "cpu", sizes: Mapping[str, int] | None = None) -> Schedule:
     """The schedule that a plain call uses at these sizes, ready to read and edit. Sizes that are left out are large."""
-    from kscript.auto import plan
+    from kscript.driver import records, tuned
+    from kscript.driver.compiled import Arrangement
 
     sch, target = Schedule(kernel), as_target(target)
     values = _size_values(kernel, sizes)
     if kernel.function.auto:
+        found = records.improvements(kernel, target, Arrangement((None,) * len(kernel.interface.parameters)))
         with deep_recursion():
-            sch.history = plan.history(kernel.function, target, plan.size_class(kernel.function, target, values))
+            sch.history = tuned.history(sch.function, target, tuned.size_class(sch.function, target, values, found))
     return sch

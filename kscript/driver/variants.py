@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from kscript.driver.records import Record
 from kscript.ir.nodes import Assert, Buffer, Const, Function, Var
 from kscript.runtime.arguments import Aliases, Layout
 from kscript.target import Target
@@ -32,31 +33,33 @@ def with_layouts(function: Function, layouts: Sequence[Layout]) -> Function:
     return with_buffers(function, strided)
 
 
-def size_class_of(function: Function, target: Target, sizes: Mapping[Var, int]) -> Hashable:
+def size_class_of(
+    function: Function, target: Target, sizes: Mapping[Var, int], records: Sequence[Record] = ()
+) -> Hashable:
     """The key of the sizes that share a schedule with these. Sizes that are missing are large."""
     if not function.auto:
         return None
-    from kscript.auto import plan
+    from kscript.driver import tuned
 
-    return plan.size_class(function, target, sizes)
+    return tuned.size_class(function, target, sizes, records)
 
 
-def size_classes(function: Function, target: Target) -> Sequence[Hashable]:
+def size_classes(function: Function, target: Target, records: Sequence[Record] = ()) -> Sequence[Hashable]:
     if not function.auto:
         return [None]
-    from kscript.auto import plan
+    from kscript.driver import tuned
 
-    return plan.size_classes(function, target)
+    return tuned.size_classes(function, target, records)
 
 
 def scheduled_for(function: Function, target: Target, size_class: Any, exclusive: bool = True) -> Function:
     """A schedule is right at any size, but an `exclusive` one declines the sizes of other classes."""
     if not function.auto:
         return function
-    from kscript.auto import plan
+    from kscript.driver import tuned
 
-    scheduled = plan.schedule(function, target, size_class)
-    conditions = plan.conditions(function, target, size_class) if exclusive else ()
+    scheduled = tuned.history(function, target, size_class)[-1].function
+    conditions = tuned.conditions(function, target, size_class) if exclusive else ()
     return replace(scheduled, requires=(*(Assert(each, "", "decline") for each in conditions), *scheduled.requires))
 
 

@@ -47,6 +47,11 @@ def folder() -> str:
     return os.path.join(os.path.expanduser(root), f"user-{os.geteuid()}")
 
 
+def make_folder() -> None:
+    for level in (os.path.dirname(folder()), folder()):
+        os.makedirs(level, 0o700, exist_ok=True)
+
+
 def _locate(key: object) -> tuple[str, str]:
     """The digest that names an entry, and its path."""
     versions = compiler_version(), llvmlite.__version__, np.__version__, sys.version_info[:2]
@@ -77,8 +82,8 @@ def write(key: object, header: Mapping[str, Any], blobs: Sequence[bytes] = ()) -
     with suppress(OSError):
         digest, path = _locate(key)
         shard = os.path.dirname(path)
-        for level in (os.path.dirname(folder()), folder(), shard):
-            os.makedirs(level, 0o700, exist_ok=True)
+        make_folder()
+        os.makedirs(shard, 0o700, exist_ok=True)
         if _is_private(os.stat(folder())):
             replace_file(path, [container.pack({**header, "key": digest}, blobs)], durable=False, mode=0o600)
             _trim(shard)
