@@ -105,7 +105,7 @@ class Selector:
         ]
         key = *described, keywords
         if key not in self._kept:
-            patterns = (_Pattern * len(values))(*((id(kind), *rest) for kind, *rest in described))
+            patterns = (_Pattern * len(values))(*(_Pattern(id(kind), *rest) for kind, *rest in described))
             choice = _Choice(
                 self._instance.signature, id(callee), len(values), id(keywords), ctypes.addressof(patterns)
             )

@@ -81,8 +81,9 @@ class List(Stored, MutableSequence[Any]):
         return List.__class_getitem__(item_type)()
 
     def _word(self, value: Any) -> int:
-        self.type = self.type or ContainerType(type_of(value))
-        return to_word(value, self.type.value)
+        kind = self.type or ContainerType(type_of(value))
+        word, self.type = to_word(value, kind.value), kind
+        return word
 
     def _cell(self, index: Any) -> Any:
         if not (address := self._call("list_cell", _index(index))):

@@ -32,9 +32,7 @@ def _describe(name: str, value: Any) -> object:
 
         value = List(value) if isinstance(value, list) else Dict(value)
     if isinstance(value, Container):
-        from kscript.driver.containers import class_of
-
-        return class_of(value.kind, value.type)
+        return type(value)
     if isinstance(value, (np.generic, np.ndarray)) or hasattr(value, "__dlpack__"):
         dtype = DTYPES.get(str(getattr(value.dtype, "name", value.dtype)).removeprefix("torch."))
         if dtype is None:

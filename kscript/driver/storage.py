@@ -41,7 +41,7 @@ class Storage:
 
     def words(self, count: int) -> Words:
         """A view of the first items, which is valid until the container changes."""
-        return np.frombuffer((ctypes.c_int64 * count).from_address(self.header.items or self.address), np.int64)
+        return np.asarray((ctypes.c_int64 * count).from_address(self.header.items or self.address), np.int64)
 
     def __del__(self) -> None:
         if self.header.items:

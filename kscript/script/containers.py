@@ -19,12 +19,13 @@ class Container:
             raise TypeError(
                 "a list has one type and a dict has two: ks.List[ks.float32], ks.Dict[ks.int64, ks.float32]"
             )
-        return _typed(cls, ContainerType(*map(as_dtype, reversed(given))))
+        generic: type = cls
+        return _typed(generic, ContainerType(*map(as_dtype, reversed(given))))
 
 
 @cache
-def _typed(generic: type[Container], declared: ContainerType) -> type:
-    return type(generic.kind, (generic,), {"declared": declared, "__module__": generic.__module__})
+def _typed(generic: type, declared: ContainerType) -> type:
+    return type(generic.__name__, (generic,), {"declared": declared, "__module__": generic.__module__})
 
 
 def is_container_class(thing: object) -> bool:

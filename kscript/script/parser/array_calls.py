@@ -122,6 +122,8 @@ def transpose(context: Context, node: ast.expr, a: object, /, *axes: object) -> 
 
 def _reshape(context: Context, node: ast.Call, a: object, /, *shape: object) -> Array | Computed:
     span, source = context.span(node), as_operand(context, a, context.span(node))
+    if not shape:
+        raise KernelError("reshape needs the new shape")
     given = indexing.as_dimensions(shape[0] if len(shape) == 1 else shape)
     sizes = [to_poly(context.settle_number(weak(as_integer(size, "a size")), "size", span).expr) for size in given]
     if sizes.count(Poly.of(-1)) == 1:
@@ -173,7 +175,10 @@ def pick(context: Context, node: ast.expr, a: object, chooser: object) -> Array 
     """`a[indices]`, or `a[mask]`, whose length only the data can tell."""
     span = context.span(node)
     source, chosen = as_operand(context, a, span), as_operand(context, chooser, span)
+    if not source.ndim:
+        raise KernelError("an array of rank 0 takes no index")
     if chosen.dtype is not BOOL:
+        promotion.index(Value(Var("", chosen.dtype)), "an index")
         return computed(checked(context, span, ops.take, source, chosen, axis=0), span)
     if chosen.ndim != source.ndim:
         raise KernelError("in a kernel, a mask has the shape of the array that it picks from")

@@ -52,9 +52,13 @@ from kscript.script.parser.values import (
 Handler: TypeAlias = Callable[..., object]
 
 
-def _numbers(node: ast.Call, args: tuple[object, ...], count: int) -> list[Value]:
+def _check_count(node: ast.Call, args: tuple[object, ...], count: int) -> None:
     if len(args) != count:
         raise KernelError(f"{ast.unparse(node.func)} takes {count} argument{'s' * (count > 1)}, but gets {len(args)}")
+
+
+def _numbers(node: ast.Call, args: tuple[object, ...], count: int) -> list[Value]:
+    _check_count(node, args, count)
     return [as_number(arg) for arg in args]
 
 
@@ -73,7 +77,7 @@ def operation(name: str, context: Context, node: ast.Call, /, *args: object) -> 
 
 def _vector(thing: object) -> object:
     """What Python's sum, min, max, any and all take."""
-    if not isinstance(thing, (Container, tuple)) and len(getattr(thing, "shape", ())) != 1:
+    if not (isinstance(thing, (Container, tuple)) or (isinstance(thing, (Array, Computed)) and len(thing.shape) == 1)):
         raise KernelError(f"an array of rank 1, a list or a tuple is needed here, but this is {describe(thing)}")
     return thing
 
@@ -233,12 +237,9 @@ def _elementwise(callee: object, context: Context, node: ast.Call, /, *args: obj
     name, on_numbers = _array_functions()[id(callee)], _handlers().get(id(callee))
     if on_numbers and not any(map(arrays.is_array, args)):
         return on_numbers(context, node, *args)
-    if callee is vars(functions).get(operation := NUMPY_NAMES.get(name, name)) and operation not in (
-        "abs",
-        "min",
-        "max",
-        "pow",
-    ):
+    known = NUMPY_NAMES.get(name, name)
+    _check_count(node, args, OPERATIONS[known].arity if known in OPERATIONS else vars(np)[name].nin)
+    if callee is vars(functions).get(known) and known not in ("abs", "min", "max", "pow"):
         # Unlike numpy's, the math functions of ks take every integer to float64.
         args = tuple(cast(context, node, x, FLOAT64) if arrays.is_integer_array(x) else x for x in args)
     return arrays.elementwise(context, name, node, *args)

@@ -208,8 +208,8 @@ def _attribute(context: Context, node: ast.Attribute) -> object:
         ):
             return Method(methods[name], owner)
         case Container(), name:
-            choices = ", ".join(method for method in methods if method[0] != "_")
-            raise KernelError(f"in a kernel, {describe(owner)} has no method {name}", hint=f"It has {choices}.")
+            offered = ", ".join(method for method in methods if method[0] != "_")
+            raise KernelError(f"in a kernel, {describe(owner)} has no method {name}", hint=f"It has {offered}.")
         case Value() | ArrayType() | tuple(), _ if not hasattr(owner, "_fields"):
             raise KernelError(f"in a kernel, {describe(owner)} has no attribute {node.attr}")
     if node.attr.startswith("__") or not hasattr(owner, node.attr):

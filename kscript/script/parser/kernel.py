@@ -1,6 +1,7 @@
 """A whole kernel: its parameters, its body, translated until the types of its locals settle, and its results."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 from kscript.analysis.declarations import check_declared
 from kscript.analysis.normalize import normalize
@@ -83,11 +84,11 @@ def _assemble(source: Source, fastmath: bool, auto: bool) -> Function:
     )
 
 
-def parse_raw(source: Source, fastmath: bool = False, auto: bool = True) -> Function:
-    """The kernel as it is written, before its statements have blocks."""
+@contextmanager
+def _errors_located(source: Source) -> Iterator[None]:
     with deep_recursion():
         try:
-            return _assemble(source, fastmath, auto)
+            yield
         except KernelError as error:
             error.spans = error.spans or (source.span(source.tree),)
             raise
@@ -95,6 +96,12 @@ def parse_raw(source: Source, fastmath: bool = False, auto: bool = True) -> Func
             raise KernelError(f"{source.name} nests too deeply", source.span(source.tree)) from None
 
 
+def parse_raw(source: Source, fastmath: bool = False, auto: bool = True) -> Function:
+    """The kernel as it is written, before its statements have blocks."""
+    with _errors_located(source):
+        return _assemble(source, fastmath, auto)
+
+
 def parse(source: Source, fastmath: bool = False, auto: bool = True) -> Function:
-    with deep_recursion():
-        return normalize(parse_raw(source, fastmath, auto))
+    with _errors_located(source):
+        return normalize(_assemble(source, fastmath, auto))

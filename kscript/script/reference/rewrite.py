@@ -5,6 +5,7 @@ type a value has on the paths that a call does not take; every value is computed
 """
 
 import ast
+import builtins
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -79,7 +80,7 @@ class _Rewriter:
         args = source.tree.args
         self.parameters = [arg.arg for arg in (*args.posonlyargs, *args.args, *args.kwonlyargs)]
         self.assignments = Counter([*self.parameters, *(name for stmt in source.tree.body for name in _assigned(stmt))])
-        self.globals: dict[str, Any] = {RANGE: range}
+        self.globals: dict[str, Any] = {RANGE: range, "__builtins__": builtins}  # numpy imports through these
         self.sized: dict[str, Any] = {}  # names from outside that stand for sizes
         self.declared: dict[str, Callable[[Any], Any]] = {}
         self.totals: dict[ast.expr, int] = {}
@@ -204,7 +205,7 @@ class _Rewriter:
             return [ast.Assign([ast.Subscript(_load("@items"), _load("@key"), ast.Store())], self.apply(operation, item, operand))]
         if isinstance(target, ast.Name) and not isinstance(self.meaning(target), ArrayFact):
             current = self.name(target)
-            if isinstance(self.meaning(target), tuple):
+            if isinstance(self.meaning(target), tuple) or self.is_array(stmt.value):
                 return [ast.Assign([target], ast.BinOp(current, stmt.op, operand))]
             if isinstance(stmt.op, (ast.Add, ast.Sub)):
                 operation = partial(arithmetic.into_total, operation, 0)  # type: ignore[arg-type]
