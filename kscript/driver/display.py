@@ -11,7 +11,10 @@ from pygments.formatters import HtmlFormatter, TerminalFormatter
 from pygments.lexers import get_lexer_by_name
 
 # Colours are fixed and inline, so that a dark theme stays readable and the page's own styles are left alone.
-_BOX = "background: #f8f8f8; color: #111; padding: 0.6em 0.8em; margin: 0.3em 0; overflow-x: auto; white-space: pre"
+_BOX = (
+    "background: #f8f8f8; color: #111; font-family: monospace; line-height: 1.3; white-space: pre; "
+    "padding: 0.6em 0.8em; margin: 0.3em 0; overflow-x: auto"
+)
 _SUMMARY = "cursor: pointer; display: list-item"
 _CONTEXT_LINES = 2
 

@@ -84,7 +84,7 @@ def plot_order(function: Function, block: Block, sizes: Mapping[Var, int], ax: A
     order[rows - rows.min(), columns - columns.min()] = range(len(cells))
     edges = columns.min() - 0.5, columns.max() + 0.5, rows.max() + 0.5, rows.min() - 0.5
     ax.imshow(order, extent=edges, cmap="viridis", alpha=0.45)
-    ax.plot(columns, rows, color="black", linewidth=0.7, alpha=0.4)
+    ax.plot(columns, rows, color="black", linewidth=0.7, alpha=0.2)
     for turn, (row, column) in enumerate(cells if len(cells) <= _MOST_NUMBERED_CELLS else ()):
         ax.text(column, row, str(turn), ha="center", va="center", fontsize="x-small")
     down, across = ["", "", *(block.axes[n].var.name for n in shown)][-2:]
