@@ -156,7 +156,9 @@ class _CpuEmitter(StatementEmitter):
 
     def allocate(self, allocation: Allocate) -> None:
         if on_stack(allocation):
-            self.storages[allocation.buffer] = replace(self._on_stack(allocation), lanes_in_use=self.mask)
+            last_user = survey.last_user(allocation.buffer, allocation.body) if self.lanes > 1 else None
+            storage = self._on_stack(allocation)
+            self.storages[allocation.buffer] = replace(storage, lanes_in_use=self.mask, last_user=last_user)
             self.body(allocation.body)
         else:
             with self._on_heap(allocation):

@@ -12,6 +12,8 @@ class Instructions:
     def __init__(self, function: FunctionBuilder, target: Target) -> None:
         self.function = function
         self.target = target
+        self._conditions: dict[str, tuple[str, Value, Value]] = {}  # how each vector of them was made
+        self._parts: dict[tuple[str, int, int], Value] = {}  # for the select at hand
 
     def intrinsic(self, name: str, returns: str, *args: tuple[str, str], flags: str = "") -> str:
         """Declare `llvm.<name>` and give the text of a call to it with `(type, value)` pairs."""
@@ -36,6 +38,8 @@ class Instructions:
         elif left.lanes != right.lanes:
             left, right = self.broadcast(left, right.lanes), self.broadcast(right, left.lanes)
         ref = self.function.pure(f"{opcode} {left.type} {left.ref}, {right.ref}", left.ref, right.ref)
+        if left.lanes > 1 and (dtype or left.dtype) is BOOL:
+            self._conditions[ref] = opcode, left, right
         return Value(dtype or left.dtype, ref, left.lanes)
 
     def test(self, comparison: str, left: Value, right: Value | int | float) -> Value:
@@ -55,8 +59,37 @@ class Instructions:
             return then if condition.known else otherwise
         lanes = max(condition.lanes, then.lanes, otherwise.lanes)
         then, otherwise = self.broadcast(then, lanes), self.broadcast(otherwise, lanes)
+        width = self.target.vector_bytes // then.dtype.bytes
+        if then.dtype is not BOOL and lanes > width and self._is_compound(condition):
+            starts, self._parts = range(0, lanes, width), {}
+            parts = [
+                self.select(*(self._part(each, at, width) for each in (condition, then, otherwise))) for at in starts
+            ]
+            return self.shuffle(parts, range(lanes))
         instruction = f"select {condition.typed}, {then.typed}, {otherwise.typed}"
-        return Value(then.dtype, self.function.pure(instruction, condition.ref, then.ref, otherwise.ref), lanes)
+        ref = self.function.pure(instruction, condition.ref, then.ref, otherwise.ref)
+        if then.dtype is BOOL and condition.lanes > 1 and (otherwise.known == 0 or then.known == 1):
+            self._conditions[ref] = ("and", condition, then) if otherwise.known == 0 else ("or", condition, otherwise)
+        return Value(then.dtype, ref, lanes)
+
+    def _is_compound(self, condition: Value) -> bool:
+        """With no registers for masks, LLVM would pack such a condition into bytes and then unpack it again."""
+        return not self.target.has_cheap_masks and self._conditions.get(condition.ref, ("",))[0] in ("and", "or", "xor")
+
+    def _part(self, value: Value, start: int, width: int) -> Value:
+        """Some of the lanes. Those of a condition are worked out afresh from the same lanes of its operands."""
+        if value.known is not None:
+            return constant(value.known, value.dtype, width)
+        if value.ref not in self._conditions:
+            return self.shuffle([value], range(start, start + width))
+        if (key := (value.ref, start, width)) not in self._parts:
+            opcode, left, right = self._conditions[value.ref]
+            left, right = self._part(left, start, width), self._part(right, start, width)
+            if opcode in ("and", "or"):
+                self._parts[key] = self.both(left, right) if opcode == "and" else self.select(left, TRUE, right)
+            else:
+                self._parts[key] = self.test(opcode, left, right)
+        return self._parts[key]
 
     # Conditions
 

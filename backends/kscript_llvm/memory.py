@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from kscript.ir.dtypes import BOOL, INT64, UINT8, DType
+from kscript.ir.nodes import Stmt
 from kscript_llvm.abi import ALIGNMENT
 from kscript_llvm.builder import NON_TEMPORAL
 from kscript_llvm.indices import Index, Indices
@@ -38,6 +39,7 @@ class Storage:
 
     `stack_size` is set for a buffer on this function's stack, which has a spare vector before and after it.
     If it was allocated under a mask, the lanes outside `lanes_in_use` have cells that nothing reads.
+    Nothing reads any of them after `last_user`.
     """
 
     pointer: str
@@ -45,6 +47,7 @@ class Storage:
     group: int
     stack_size: int | None = None
     lanes_in_use: Mask | None = None
+    last_user: Stmt | None = None
 
     @property
     def cell(self) -> DType:

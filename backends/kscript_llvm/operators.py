@@ -87,6 +87,15 @@ class Operators(Instructions):
         winner = self.select(self.test(f"fcmp o{beats}", left, right), left, right)
         return self.select(self.test("fcmp uno", left, 0.0), left, winner)
 
+    def extreme_so_far(self, op: BinaryOp, total: Value, value: Value) -> Value:
+        """A step of a float reduction, which need not keep the bits of a NaN and so can do without a blend."""
+        if not self.target.is_x86 or value.lanes == 1:
+            return self._extreme(op, value, total)
+        bits = INT32 if value.dtype is FLOAT32 else INT64
+        winner = self.select(self.test(f"fcmp o{'gt' if op == 'max' else 'lt'}", value, total), value, total)
+        nan = self.unary("freeze", self.convert("sext", self.test("fcmp uno", value, 0.0), bits))
+        return self.convert("bitcast", self.op("or", self.convert("bitcast", winner, bits), nan), value.dtype)
+
     def _shift(self, op: BinaryOp, value: Value, count: Value) -> Value:
         last = value.dtype.bits - 1
         opcode = "shl" if op == "shl" else "ashr" if value.dtype.kind == "int" else "lshr"

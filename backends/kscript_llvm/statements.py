@@ -3,10 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kscript.ir.build import conjuncts
-from kscript.ir.dtypes import BOOL, INT64
+from kscript.ir.dtypes import BOOL, DTYPES, INT64, DType
 from kscript.ir.intrinsics import MATH
 from kscript.ir.nodes import (
     Allocate,
@@ -25,22 +25,26 @@ from kscript.ir.nodes import (
     Store,
     While,
 )
-from kscript.ir.traverse import all_expressions, bodies, statements
+from kscript.ir.traverse import all_expressions, bodies, statements, written_buffers
 from kscript_llvm import containers, reductions
-from kscript_llvm.abi import Fault
+from kscript_llvm.abi import ALIGNMENT, Fault
 from kscript_llvm.builder import Loop
 from kscript_llvm.expressions import ExpressionEmitter
 from kscript_llvm.indices import Index, counter_index, literal_index
 from kscript_llvm.memory import Mask
-from kscript_llvm.values import Value, vector_type
+from kscript_llvm.values import ELEMENT, Value, constant, vector_type
 
 
 @dataclass(frozen=True, slots=True)
 class LaneLoop:
-    """Stack slots with the lanes that have not left a loop, and those that have not left its current iteration."""
+    """Stack slots with the lanes that have not left a loop, and those that have not left its current iteration.
+
+    They hold integers of `dtype`, as wide as the loop's data, whose signs a blend can use as they are.
+    """
 
     in_loop: str
     in_iteration: str
+    dtype: DType
 
 
 def _jumps(body: Body) -> bool:
@@ -79,7 +83,7 @@ class StatementEmitter(ExpressionEmitter):
             if isinstance(stmt, Jump):
                 break
             if isinstance(self.loop, LaneLoop) and isinstance(stmt, If) and _jumps((stmt,)):
-                self.mask = self.narrowed(self._load_lanes(self.loop.in_iteration))
+                self.mask = self.narrowed(self._load_lanes(self.loop, self.loop.in_iteration))
         self.mask = outer
 
     def statement(self, stmt: Stmt) -> None:
@@ -201,7 +205,7 @@ class StatementEmitter(ExpressionEmitter):
             return self.value(loop.condition)
 
         if self.lanes > 1:
-            self._repeat_by_lanes(goes_on, loop.body)
+            self._repeat_by_lanes(goes_on, loop)
             return
         with self.function.loop() as run, self.inside(run):
             self.function.jump_unless(goes_on().ref, run.done)
@@ -214,14 +218,14 @@ class StatementEmitter(ExpressionEmitter):
             return
         stays = self.ops.negate(self.mask.lanes)
         for slot in [self.loop.in_iteration] + [self.loop.in_loop] * (jump.kind == "break"):
-            self._store_lanes(slot, self.ops.both(self._load_lanes(slot), stays))
+            self._store_lanes(self.loop, slot, self.ops.both(self._load_lanes(self.loop, slot), stays))
 
     # Loops in vector code
 
     def _vectorized(self, loop: For, lanes: int) -> None:
         outer, self.lanes = self.loop, lanes
         self.variables[loop.var] = literal_index(*range(lanes))
-        self.loop = self._lane_loop() if _jumps(loop.body) else None
+        self.loop = self._lane_loop(loop.body) if _jumps(loop.body) else None
         self.body(loop.body)
         self.loop, self.lanes = outer, 1
 
@@ -235,28 +239,38 @@ class StatementEmitter(ExpressionEmitter):
             counter = self.variables[loop.var] = self.indices.add(start, counter_index(taken.ref))
             return self.indices.compare("lt", counter, stop)
 
-        self._repeat_by_lanes(goes_on, loop.body)
+        self._repeat_by_lanes(goes_on, loop)
 
-    def _repeat_by_lanes(self, goes_on: Callable[[], Value], body: Body) -> None:
-        """Run `body` for the lanes that go on, until there are none."""
-        slots = self._lane_loop()
-        with self.function.loop() as run, self.inside(slots), self.under(Mask(self._load_lanes(slots.in_loop))):
+    def _repeat_by_lanes(self, goes_on: Callable[[], Value], loop: For | While) -> None:
+        """Run the body for the lanes that go on, until there are none."""
+        slots = self._lane_loop(loop.body)
+        with self.function.loop() as run, self.inside(slots), self.under(Mask(self._load_lanes(slots, slots.in_loop))):
             running = self.ops.broadcast(self.narrowed(goes_on()).lanes, self.lanes)
+            self._store_lanes(slots, slots.in_loop, running)
+            self._store_lanes(slots, slots.in_iteration, running)
+            running = self._load_lanes(slots, slots.in_loop)
             self.function.jump_unless(self.ops.any(running).ref, run.done)
-            self._store_lanes(slots.in_loop, running)
-            self._store_lanes(slots.in_iteration, running)
             self.mask = Mask(running, nonempty=True)
-            self.body(body)
+            for buffer, storage in self.storages.items():
+                if storage.last_user is loop:  # A lane that has left may go on changing what it will never read.
+                    self.storages[buffer] = replace(storage, lanes_in_use=self.mask)
+            self.body(loop.body)
 
-    def _lane_loop(self) -> LaneLoop:
-        slots = [self.function.alloca(vector_type("i1", self.lanes), max(self.lanes // 8, 1)) for _ in range(2)]
+    def _lane_loop(self, body: Body) -> LaneLoop:
+        widest = max((buffer.dtype.bits for buffer in written_buffers(body)), default=32)
+        dtype = BOOL if self.target.has_cheap_masks else DTYPES[f"int{widest}"]
+        slots = [self.function.alloca(vector_type(ELEMENT[dtype], self.lanes), ALIGNMENT) for _ in range(2)]
+        loop = LaneLoop(slots[0], slots[1], dtype)
         for slot in slots:
-            self._store_lanes(slot, self.mask.lanes)
-        return LaneLoop(*slots)
+            self._store_lanes(loop, slot, self.mask.lanes)
+        return loop
 
-    def _load_lanes(self, slot: str) -> Value:
-        return Value(BOOL, self.function.load(vector_type("i1", self.lanes), slot), self.lanes)
+    def _load_lanes(self, loop: LaneLoop, slot: str) -> Value:
+        type = vector_type(ELEMENT[loop.dtype], self.lanes)
+        held = Value(loop.dtype, self.function.value(f"load {type}, ptr {slot}, align {ALIGNMENT}"), self.lanes)
+        return held if loop.dtype is BOOL else self.ops.test("icmp slt", held, 0)
 
-    def _store_lanes(self, slot: str, lanes: Value) -> None:
-        wide = self.ops.broadcast(lanes, self.lanes)
-        self.function.store(wide.type, wide.ref, slot)
+    def _store_lanes(self, loop: LaneLoop, slot: str, lanes: Value) -> None:
+        if loop.dtype is not BOOL:
+            lanes = self.ops.select(lanes, constant(-1, loop.dtype), constant(0, loop.dtype))
+        self.function.do(f"store {self.ops.broadcast(lanes, self.lanes).typed}, ptr {slot}, align {ALIGNMENT}")

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from kscript.ir.nodes import Binary, Body, Const, Expr, For, LoopKind, Reduce, Store, While
-from kscript.ir.traverse import bodies, find
+from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Const, Expr, For, LoopKind, Reduce, Stmt, Store, While
+from kscript.ir.traverse import bodies, find, read_buffers
 
 _UNKNOWN_TRIPS = 256
 _LEAST_HOT_RUNS = 128  # of a statement; fewer are never worth the optimiser's time
@@ -11,6 +11,12 @@ _LEAST_HOT_RUNS = 128  # of a statement; fewer are never worth the optimiser's t
 
 def widest_vector(body: Body) -> int:
     return max([_trips(loop.stop) for loop in find(For, body) if loop.kind is LoopKind.VECTORIZED], default=1)
+
+
+def last_user(buffer: Buffer, body: Body) -> Stmt | None:
+    """The last statement of `body` that reads the buffer."""
+    stmt = next((stmt for stmt in reversed(body) if buffer in read_buffers([stmt])), None)
+    return last_user(buffer, stmt.body) if isinstance(stmt, Allocate) else stmt
 
 
 def streams(body: Body) -> bool:

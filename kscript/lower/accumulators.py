@@ -22,7 +22,6 @@ from kscript.ir.nodes import (
     Expr,
     For,
     If,
-    Let,
     Load,
     LoopKind,
     Reduce,
@@ -32,7 +31,7 @@ from kscript.ir.nodes import (
     While,
 )
 from kscript.ir.reducers import REDUCERS
-from kscript.ir.traverse import bodies, find, rewrite_statements, statements
+from kscript.ir.traverse import bodies, bound_inside, find, rewrite_statements
 from kscript.lower.costs import best_lanes, is_tile, register_lanes
 from kscript.lower.guards import under
 from kscript.lower.memory import register_tiles
@@ -125,7 +124,7 @@ class _Promotion:
         for use in uses([loop]):
             reducer = use.stmt.reducer if isinstance(use.stmt, Reduce) and use.writes else None
             reducers.setdefault(use.cell.buffer, set()).add(reducer)
-        inner = {stmt.var for stmt in statements([loop]) if isinstance(stmt, (For, Let))}
+        inner = set(bound_inside((loop,)))
         planned, room = [], self._target.vector_registers * self._target.vector_bytes
         for update, path in _updates(loop, ()):
             is_alone = all(reducers[cell.buffer] == {update.reducer} for cell in update.cells)
@@ -216,8 +215,7 @@ def _first_value(totals: _Totals, before: Body) -> Store | None:
 def _reach(totals: _Totals, scope: Scope) -> tuple[list[Poly], bool]:
     """What every run of the update implies about its cell, and whether that in turn implies a run."""
     loop = totals.path[0]
-    moving = {stmt.var for stmt in statements([loop]) if isinstance(stmt, (For, Let))}
-    moving -= {tile.var for tile in totals.tiles}
+    moving = set(bound_inside((loop,))) - {tile.var for tile in totals.tiles}
     facts: list[Poly | None] = []
     first: dict[Var, Poly] = {}
     for stmt, child in zip(totals.path, (*totals.path[1:], totals.update), strict=True):

@@ -3,16 +3,20 @@
 from dataclasses import replace
 
 from kscript.arith.convert import is_pure, to_poly
-from kscript.ir.nodes import Body, If, Let, Load, Reduce, Select, Stmt, Store, Var
+from kscript.ir.nodes import Body, For, If, Let, Load, Prefetch, Reduce, Select, Stmt, Store, Var, While
 from kscript.ir.traverse import (
     bottom_up,
+    bound_inside,
     expressions,
     map_expressions,
     reads_memory,
+    rewrite_expressions,
     rewrite_statements,
     subexpressions,
+    variables,
+    written_buffers,
 )
-from kscript.lower.queries import is_in_range
+from kscript.lower.queries import allocated, is_in_range, jumps, uses
 from kscript.lower.scopes import Scope, descend
 
 
@@ -31,11 +35,11 @@ def merge_branches(body: Body) -> Body:
 
 
 def load_eagerly(body: Body, scope: Scope) -> Body:
-    """Read the cells on both sides of a choice that depends on data, where they exist whatever it is."""
+    """Read cells ahead of the data that decides whether they are wanted, where they exist whatever it decides."""
     result: list[Stmt] = []
     for stmt in body:
-        if scope.vector_loop and isinstance(stmt, (Store, Reduce, If)):
-            values = {load: Var(load.buffer.name, load.dtype) for load in _lazy_loads(stmt) if is_in_range(load, scope)}
+        if scope.vector_loop:
+            values = {load: Var(load.buffer.name, load.dtype) for load in _masked(stmt) if is_in_range(load, scope)}
             if values:
                 result += [Let(var, load) for load, var in values.items()]
                 stmt = _with_values(stmt, values)
@@ -43,13 +47,22 @@ def load_eagerly(body: Body, scope: Scope) -> Body:
     return tuple(result)
 
 
-def _lazy_loads(stmt: Stmt) -> list[Load]:
-    choices = [expr for expr in subexpressions(*expressions(stmt)) if isinstance(expr, Select)]
-    sides = [side for choice in choices if reads_memory(choice.condition) for side in (choice.then, choice.otherwise)]
-    cells = stmt.cells if isinstance(stmt, Reduce) else ()
-    loads = (expr for expr in subexpressions(*sides) if isinstance(expr, Load))
-    return [load for load in loads if is_pure(*load.indices) and load not in cells]
+def _masked(stmt: Stmt) -> list[Load]:
+    """The loads that data would mask, and that give the same value just before the statement."""
+    fixed: Body
+    if isinstance(stmt, While) or (isinstance(stmt, For) and jumps(stmt.body)):
+        found, fixed = [use.cell for use in uses([stmt]) if not isinstance(use.stmt, Prefetch)], (stmt,)
+    elif isinstance(stmt, (Store, Reduce, If)):
+        choices = [expr for expr in subexpressions(*expressions(stmt)) if isinstance(expr, Select)]
+        sides = [side for each in choices if reads_memory(each.condition) for side in (each.then, each.otherwise)]
+        found, fixed = [expr for expr in subexpressions(*sides) if isinstance(expr, Load)], ()
+        fixed += (stmt,) if isinstance(stmt, Reduce) else ()
+    else:
+        return []
+    changing = {*bound_inside(fixed), *written_buffers(fixed), *allocated(fixed)}
+    return [load for load in found if is_pure(*load.indices) and changing.isdisjoint({load.buffer, *variables(load)})]
 
 
 def _with_values(stmt: Stmt, values: dict[Load, Var]) -> Stmt:
-    return map_expressions(stmt, bottom_up(lambda expr: values.get(expr, expr) if isinstance(expr, Load) else expr))
+    change = bottom_up(lambda expr: values.get(expr, expr) if isinstance(expr, Load) else expr)
+    return map_expressions(stmt, change) if isinstance(stmt, If) else rewrite_expressions((stmt,), change)[0]

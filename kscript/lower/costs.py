@@ -20,14 +20,13 @@ from kscript.ir.nodes import (
     For,
     Load,
     LoopKind,
-    Reduce,
     Stmt,
     Store,
     Var,
     While,
 )
 from kscript.ir.traverse import bodies, expressions, operands, statements
-from kscript.lower.queries import extent_of, is_spelled_out, repeats, uses
+from kscript.lower.queries import allocated, extent_of, is_spelled_out, repeats, uses
 from kscript.lower.scopes import Scope, descend
 from kscript.target import Target
 
@@ -105,9 +104,11 @@ def most_lanes(body: Body, target: Target) -> int:
 def best_lanes(loop: For, target: Target) -> int:
     """How many iterations of a long loop to do at once."""
     lanes, found = register_lanes(loop.body, target), list(uses(loop.body))
+    own = allocated(loop.body)
     chains = 0  # of updates, each of which has to wait for the one before
     for use in found:
-        if use.writes and (isinstance(use.stmt, Reduce) or not all(map(is_spelled_out, use.loops))):
+        is_shared = loop.var not in use.variables and use.cell.buffer not in own
+        if use.writes and (is_shared or not all(map(is_spelled_out, use.loops))):
             tiles = [each for each in use.loops if is_spelled_out(each) and each.var in use.variables]
             chains += reduce(lambda count, each: count * copies(each, target), tiles, 1)
     room = target.vector_registers // 2
@@ -142,9 +143,9 @@ def _cycles(body: Body, scope: Scope, depth: int, speedup: int, target: Target) 
     """`depth` loops are outside the one that is being estimated."""
     total: Expr = Const(sum(_measure(stmt)[0] for stmt in body) / speedup / _INSTRUCTIONS_PER_CYCLE, FLOAT64)
     for stmt in body:
-        inner, faster, trips = scope, speedup, _UNKNOWN if isinstance(stmt, While) else None
+        inner, faster, trips = scope.below(stmt), speedup, _UNKNOWN if isinstance(stmt, While) else None
         if isinstance(stmt, For):
-            inner, trips = scope.inside(stmt), _trips(stmt, scope, depth)
+            trips = _trips(stmt, scope, depth)
             if stmt.kind is LoopKind.VECTORIZED:
                 faster *= register_lanes(stmt.body, target)
             elif stmt.kind is LoopKind.UNROLLED and speedup == 1:

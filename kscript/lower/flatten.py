@@ -7,7 +7,7 @@ from kscript.arith.convert import is_pure, to_expr, to_poly
 from kscript.arith.poly import Atom, Factor, Poly
 from kscript.ir.build import ONE, ZERO, is_const
 from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Const, Expr, Load, Prefetch, Stmt, Store, Var
-from kscript.ir.traverse import bottom_up, map_expressions
+from kscript.ir.traverse import bottom_up, map_expressions, subexpressions
 from kscript.lower.scopes import Scope, descend
 
 
@@ -106,8 +106,10 @@ class Flattener:
         return tuple(map(flatten, body))
 
     def _cell(self, cell: Load, scope: Scope) -> Load:
-        if is_pure(*cell.indices):
-            return Load(self.buffer(cell.buffer), (to_expr(offset_of(cell, scope)),), cell.span)
-        terms = map(_times, cell.indices, strides_of(cell.buffer))
-        offset = reduce(lambda total, term: Binary("add", total, term), terms, ZERO)
+        has_digits = any(isinstance(node, Binary) and node.op == "mod" for node in subexpressions(*cell.indices))
+        if has_digits and is_pure(*cell.indices) and (joined := offset_of(cell, scope)) is not _plain_offset(cell):
+            return Load(self.buffer(cell.buffer), (to_expr(joined),), cell.span)
+        indices = (index if (exact := scope.exact(index)) is None else to_expr(exact) for index in cell.indices)
+        terms = list(map(_times, indices, strides_of(cell.buffer)))
+        offset = reduce(lambda total, term: Binary("add", total, term), terms) if terms else ZERO
         return Load(self.buffer(cell.buffer), (offset,), cell.span)

@@ -8,11 +8,11 @@ from itertools import groupby
 from kscript.arith.convert import to_condition, to_expr, to_poly
 from kscript.arith.poly import Poly
 from kscript.ir.build import all_of, conjuncts
-from kscript.ir.nodes import Allocate, Binary, Body, Expr, For, If, Stmt, Var
+from kscript.ir.nodes import Allocate, Binary, Body, Expr, For, If, Stmt, Unravel, Var
 from kscript.ir.traverse import expressions, map_bodies
 from kscript.lower.queries import can_raise
 from kscript.lower.scopes import Scope
-from kscript.lower.simplify import simplify_expression
+from kscript.lower.simplify import simplify, simplify_expression
 
 
 def under(facts: Sequence[Poly], body: Body) -> Body:
@@ -56,9 +56,10 @@ def _hoisted_from(stmt: Stmt, scope: Scope) -> tuple[list[Poly], Body]:
         if facts:
             more, inner = _hoisted(inner, scope)
             return facts + more, inner
-    if isinstance(stmt, (For, Allocate)) and not can_raise(*expressions(stmt)):
+    if isinstance(stmt, (For, Unravel, Allocate)) and not can_raise(*expressions(stmt)):
         facts, inner = _hoisted(stmt.body, scope)
-        own = [fact for fact in facts if isinstance(stmt, For) and stmt.var in fact.variables]
+        bound = (stmt.var,) if isinstance(stmt, For) else stmt.parts if isinstance(stmt, Unravel) else ()
+        own = [fact for fact in facts if not fact.variables.isdisjoint(bound)]
         return [fact for fact in facts if fact not in own], (replace(stmt, body=under(own, inner)),)
     return [], (map_bodies(stmt, lambda body: hoist_guards(body, scope)),)
 
@@ -102,15 +103,12 @@ def trim(loop: For, scope: Scope) -> For:
 
 def trim_to_inner_guards(loop: For, scope: Scope) -> For:
     """Leave out the iterations in which the guards of inner loops let nothing through."""
-    facts = _needed_by(guard_of(loop.body, scope)[1], scope)
-    # With no second loop in it, such a guard comes from a plain split, whose outer loop is as short as can be.
-    limits = Limits.on(loop.var, [fact for fact in facts if len(fact.part_with(_loop_vars(fact)).terms) > 1])
-    start, stop = limits.narrow(loop.start, loop.stop, scope) if limits.stops else (loop.start, loop.stop)
-    return loop if (start, stop) == (loop.start, loop.stop) else replace(loop, start=start, stop=stop)
-
-
-def _loop_vars(fact: Poly) -> set[Var]:
-    return {var for var in fact.variables if var.role == "index"}
+    stop = to_poly(loop.stop)
+    limits = Limits.on(loop.var, _needed_by(guard_of(loop.body, scope)[1], scope))
+    if not (stops := [limit for limit in dict.fromkeys(limits.stops) if limit != stop]):
+        return loop
+    trimmed = replace(loop, stop=Limits([], stops, []).narrow(loop.start, loop.stop, scope)[1])
+    return loop if trimmed.stop is loop.stop else replace(trimmed, body=simplify(loop.body, scope.inside(trimmed)))
 
 
 def _needed_by(body: Body, scope: Scope) -> list[Poly]:

@@ -9,7 +9,7 @@ from kscript.arith.convert import to_expr, to_poly
 from kscript.arith.poly import Poly, ceil_div
 from kscript.ir.build import ZERO
 from kscript.ir.nodes import Binary, Body, Buffer, Compare, Const, For, If, LoopKind, Reduce, Stmt, Var
-from kscript.ir.traverse import find
+from kscript.ir.traverse import bound_inside
 from kscript.lower.costs import instructions
 from kscript.lower.flatten import offset_of, step_of
 from kscript.lower.guards import guard_of
@@ -91,7 +91,7 @@ def _suits_vectors(loop: For, scope: Scope) -> bool:
 
 def _keep_apart(group: list[Use], loop: For, scope: Scope) -> bool:
     """Whether each iteration has cells of its own: one index, or else the offset, is the same rising one in all."""
-    inner = {each.var for each in find(For, loop.body)}
+    inner = set(bound_inside(loop.body))
     axes = [{to_poly(index) for index in axis} for axis in zip(*(use.cell.indices for use in group), strict=True)]
     for first, *others in (*axes, {offset_of(use.cell, scope) for use in group}):
         form = first.linear_in(loop.var)

@@ -10,7 +10,7 @@ from kscript.arith.poly import Poly
 from kscript.ir.dtypes import INT64
 from kscript.ir.nodes import Binary, Body, Call, Compare, Expr, For, Let, LoopKind, Stmt, Var
 from kscript.ir.traverse import bodies, expressions, subexpressions
-from kscript.lower.queries import allocated, uses
+from kscript.lower.queries import allocated, bound_by, uses
 from kscript.lower.scopes import Scope
 
 
@@ -95,13 +95,13 @@ def lifted_facts(body: Body, scope: Scope) -> list[Usual]:
     found: list[Usual] = []
     for stmt in body:
         found += usual_facts(stmt, scope)
-        inner = scope.inside(stmt) if isinstance(stmt, For) else scope
+        inner = scope.below(stmt)
         for usual in (each for part in bodies(stmt) for each in lifted_facts(part, inner)):
             fact: Poly | None = usual.fact
             if isinstance(stmt, For) and stmt.var in usual.fact.variables:
                 is_short = stmt.kind is LoopKind.UNROLLED or is_window(stmt, usual.fact)
                 fact = throughout(usual.fact, stmt, scope) if is_short else None
-            found += [Usual(fact, usual.is_clamp)] if fact else []
+            found += [Usual(fact, usual.is_clamp)] if fact and fact.variables.isdisjoint(bound_by(stmt)) else []
     bound = {stmt.var for stmt in body if isinstance(stmt, Let)}
     return [usual for usual in dict.fromkeys(found) if usual.fact.variables.isdisjoint(bound)]
 

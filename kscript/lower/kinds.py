@@ -77,7 +77,7 @@ def shape_loops(body: Body, scope: Scope, target: Target) -> Body:
         ):
             return tile
         loop = replace(stmt, kind=LoopKind.SERIAL) if stmt.kind is LoopKind.UNROLLED else stmt
-        return trim(trim_to_inner_guards(loop, scope), scope)
+        return trim_to_inner_guards(trim(loop, scope), scope)
 
     return tuple(descend(shape(stmt), scope, lambda inner, within: shape_loops(inner, within, target)) for stmt in body)
 

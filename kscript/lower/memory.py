@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from kscript.arith.convert import is_pure, to_poly
 from kscript.ir.build import ZERO
-from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Const, For, LoopKind, Stmt, While
-from kscript.ir.traverse import find, has_fixed_shape, map_bodies, replace_buffers
+from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Const, For, Load, LoopKind, Stmt, While
+from kscript.ir.traverse import find, has_fixed_shape, map_bodies, replace_buffers, rewrite_accesses
 from kscript.lower.costs import is_tile
 from kscript.lower.flatten import size_of
 from kscript.lower.queries import LANE, allocated, constant_bytes, uses
@@ -18,11 +18,34 @@ _ALWAYS_ON_STACK = 64  # bytes, as in a scalar or a vector of them
 _CONFLICTING_STRIDE = 1024  # bytes; rows this far apart share a few sets of the first cache
 
 
-def pad_temporaries(body: Body, target: Target) -> Body:
-    """Give the rows of a tile whole registers, and keep those of a larger buffer from evicting each other."""
-    padded = {each.buffer: _padded(each.buffer, target) for each in find(Allocate, body)}
-    padded = {old: new for old, new in padded.items() if new is not old}
-    return replace_buffers(body, padded) if padded else body
+def lay_out_temporaries(body: Body, target: Target) -> Body:
+    """A tile gets rows of whole registers. The rows of a larger buffer are kept from evicting each other."""
+    buffers = allocated(body)
+    orders = _lane_axes_last(body, {each for each in buffers if is_tile_sized(each, target) and not each.alignments})
+    turned = {old: replace(old, shape=tuple(old.shape[axis] for axis in order)) for old, order in orders.items()}
+    changed = {old: new for old in buffers if (new := _padded(turned.get(old, old), target)) is not old}
+
+    def reorder(cell: Load) -> Load:
+        if cell.buffer not in orders:
+            return cell
+        return Load(cell.buffer, tuple(cell.indices[axis] for axis in orders[cell.buffer]), cell.span)
+
+    return replace_buffers(rewrite_accesses(body, reorder) if orders else body, changed) if changed else body
+
+
+def _lane_axes_last(body: Body, tiles: set[Buffer]) -> dict[Buffer, list[int]]:
+    """A new order of axes for each tile whose most deeply nested vector access runs along another than its last."""
+    deepest: dict[Buffer, tuple[int, int]] = {}
+    for use in uses(body) if tiles else ():
+        lanes = {loop.var for loop in use.loops if loop.kind is LoopKind.VECTORIZED}
+        if use.cell.buffer in tiles and lanes & use.variables:
+            axis = max(axis for axis, index in enumerate(use.cell.indices) if lanes & to_poly(index).variables)
+            deepest[use.cell.buffer] = max(deepest.get(use.cell.buffer, (0, 0)), (len(use.loops), axis))
+    return {
+        buffer: [*(other for other in range(len(buffer.shape)) if other != axis), axis]
+        for buffer, (_, axis) in deepest.items()
+        if axis != len(buffer.shape) - 1
+    }
 
 
 def is_tile_sized(buffer: Buffer, target: Target) -> bool:

@@ -5,9 +5,10 @@ or gives zero in the lanes past the end.
 """
 
 from dataclasses import replace
+from functools import reduce
 
 from kscript.arith.convert import is_pure, to_condition, to_expr, to_poly
-from kscript.arith.poly import Poly
+from kscript.arith.poly import Poly, minimum
 from kscript.ir.build import number
 from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Expr, For, Load, LoopKind, Reduce, Select, Stmt, Store, Var
 from kscript.ir.traverse import (
@@ -21,7 +22,7 @@ from kscript.ir.traverse import (
     variables,
 )
 from kscript.lower.costs import is_tile
-from kscript.lower.guards import guard_of, under
+from kscript.lower.guards import Limits, guard_of, under
 from kscript.lower.queries import allocated, is_in_range, is_regular, uses
 from kscript.lower.scopes import Scope, rewrite_loops, walk
 from kscript.target import Target
@@ -32,13 +33,14 @@ def overcompute(body: Body, scope: Scope, target: Target) -> Body:
 
     def unguard(loop: For, scope: Scope) -> Stmt | Body:
         facts, inner = guard_of(loop.body, scope) if is_tile(loop, target) else ([], ())
-        if len(facts) != 1 or not _may_run_freely(inner, loop.var):
+        limits = Limits.on(loop.var, facts)
+        if not facts or len(limits.stops) < len(facts) or not _may_run_freely(inner, loop.var):
             return loop
-        scale, last = facts[0].linear_in(loop.var) or (Poly.of(0), facts[0])
-        if scale != -1 or not temporaries.have_room(inner, facts[0], scope.inside(loop)):
+        if not all(temporaries.have_room(inner, fact, scope.inside(loop)) for fact in facts):
             return loop
+        last = reduce(minimum, limits.stops) - 1
         safe = _with_safe_loads(inner, loop, last, temporaries.roomy_loads(inner, scope.inside(loop)))
-        return under([] if scope.proves(last) else [last], (replace(loop, body=safe),))
+        return under([stop - 1 for stop in limits.stops if not scope.proves(stop - 1)], (replace(loop, body=safe),))
 
     return rewrite_loops(body, scope, unguard) if temporaries.homes else body
 

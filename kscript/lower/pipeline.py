@@ -12,13 +12,14 @@ from kscript.lower.frame import Frame
 from kscript.lower.guards import hoist_guards
 from kscript.lower.inference import infer_kinds
 from kscript.lower.kinds import settle_kinds, shape_loops, why_scalar
-from kscript.lower.memory import pad_temporaries, place_temporaries
+from kscript.lower.memory import lay_out_temporaries, place_temporaries
 from kscript.lower.overcompute import overcompute
+from kscript.lower.positions import narrow_positions
 from kscript.lower.privates import bind_scalars, give_lanes
 from kscript.lower.simplify import simplify
 from kscript.lower.temporaries import allocate_temporaries
 from kscript.lower.transposes import transpose_tiles
-from kscript.lower.unblock import unblock
+from kscript.lower.unblock import bind_digits, unblock_outer_fuses_apart
 from kscript.lower.vectorize import vectorize
 from kscript.lower.versions import make_versions
 from kscript.target import Target
@@ -29,20 +30,21 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
     with deep_recursion():
         frame = Frame.of(function, may_alias)
         scope = frame.scope
-        body = unblock(allocate_temporaries(frame.function))
-        body = pad_temporaries(body, target)
-        body = hoist_guards(merge_branches(simplify(body, scope)), scope)
+        body = simplify(unblock_outer_fuses_apart(allocate_temporaries(frame.function)), scope)
+        body = lay_out_temporaries(body, target)
+        body = hoist_guards(merge_branches(body), scope)
         body = hoist_checks(settle_kinds(body), scope)
         body = infer_kinds(body, scope, target)
         body = shape_loops(body, scope, target)
         body = with_work(body, scope, target)
+        body = narrow_positions(body, scope)
         body = keep_totals_in_registers(body, scope, target)
         body = overcompute(body, scope, target)
         body = make_versions(body, scope, target)
         body = transpose_tiles(body, scope, target)
         body = load_eagerly(body, scope)
         body = vectorize(body, scope, target, may_alias)
-        body = give_lanes(bind_scalars(body))
+        body = give_lanes(bind_scalars(bind_digits(body)))
         return frame.program(place_temporaries(body, scope))
 
 

@@ -18,12 +18,14 @@ from kscript.ir.nodes import (
     Expr,
     For,
     Jump,
+    Let,
     Load,
     LoopKind,
     Prefetch,
     Reduce,
     Stmt,
     Store,
+    Unravel,
     Var,
     While,
 )
@@ -74,6 +76,12 @@ def uses(body: Iterable[Stmt]) -> Iterator[Use]:
 
 def allocated(body: Body) -> set[Buffer]:
     return {stmt.buffer for stmt in statements(body) if isinstance(stmt, Allocate)}
+
+
+def bound_by(stmt: Stmt) -> set[Var]:
+    """The variables that the bodies of `stmt` cannot be moved out of, other than a loop's own."""
+    lets = {each.var for body in bodies(stmt) for each in body if isinstance(each, Let)}
+    return lets | set(stmt.parts) if isinstance(stmt, Unravel) else lets
 
 
 def extent_of(loop: For) -> int | None:

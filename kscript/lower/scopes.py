@@ -6,10 +6,25 @@ from functools import cached_property, lru_cache, reduce
 from kscript.arith.convert import to_poly
 from kscript.arith.intervals import Context
 from kscript.arith.poly import Poly
-from kscript.ir.build import conjuncts, negate
+from kscript.ir.build import ZERO, conjuncts, negate
 from kscript.ir.dtypes import INT64
 from kscript.ir.limits import MAX_INDEX_SCALAR
-from kscript.ir.nodes import Assert, Binary, Body, Call, Compare, Const, Expr, For, If, LoopKind, Stmt, Unary, Var
+from kscript.ir.nodes import (
+    Assert,
+    Binary,
+    Body,
+    Call,
+    Compare,
+    Const,
+    Expr,
+    For,
+    If,
+    LoopKind,
+    Stmt,
+    Unary,
+    Unravel,
+    Var,
+)
 from kscript.ir.traverse import bodies, map_bodies, operands
 
 _INDEX_OPERATORS = ("add", "sub", "mul", "floordiv", "mod", "min", "max")
@@ -90,6 +105,12 @@ class Scope:
             )
         return self._inner[key]
 
+    def below(self, stmt: Stmt) -> "Scope":
+        """Inside any statement but an `If`. The parts of an `Unravel` count as loops."""
+        if isinstance(stmt, Unravel):
+            return self.within(For(part, ZERO, size, ()) for part, size in zip(stmt.parts, stmt.extents, strict=True))
+        return self.inside(stmt) if isinstance(stmt, For) else self
+
     def within(self, loops: Iterable[For]) -> "Scope":
         return reduce(Scope.inside, loops, self)
 
@@ -134,7 +155,7 @@ def descend(stmt: Stmt, scope: Scope, change: Callable[[Body, Scope], Body]) -> 
         then = change(stmt.then, scope.assuming(stmt.condition))
         otherwise = stmt.otherwise and change(stmt.otherwise, scope.assuming(negate(stmt.condition)))
         return stmt if (then, otherwise) == (stmt.then, stmt.otherwise) else If(stmt.condition, then, otherwise)
-    inner = scope.inside(stmt) if isinstance(stmt, For) else scope
+    inner = scope.below(stmt)
     return map_bodies(stmt, lambda body: change(body, inner))
 
 
@@ -147,7 +168,7 @@ def walk(body: Body, scope: Scope) -> Iterator[tuple[Stmt, Scope]]:
             yield from walk(stmt.otherwise, scope.assuming(negate(stmt.condition))) if stmt.otherwise else ()
         else:
             for inner in bodies(stmt):
-                yield from walk(inner, scope.inside(stmt) if isinstance(stmt, For) else scope)
+                yield from walk(inner, scope.below(stmt))
 
 
 def rewrite_loops(body: Body, scope: Scope, rule: Callable[[For, Scope], Stmt | Body]) -> Body:

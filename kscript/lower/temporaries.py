@@ -6,7 +6,7 @@ from dataclasses import replace
 from kscript.analysis.storage import Placement, placements
 from kscript.arith.convert import is_pure
 from kscript.ir.build import is_const
-from kscript.ir.nodes import Allocate, Binary, Body, Buffer, For, Function, Let, Load, Stmt, Var
+from kscript.ir.nodes import Allocate, Binary, Body, Buffer, For, Function, Let, Load, Stmt, Unravel, Var
 from kscript.ir.traverse import replace_buffers, rewrite_accesses, rewrite_statements
 from kscript.lower.queries import uses
 
@@ -69,6 +69,13 @@ def allocate_around_users(body: Body, buffers: Sequence[Buffer]) -> Body:
 
     for buffer in sorted(buffers, key=lambda buffer: len(groups[users(buffer)])):
         if run := groups[where := users(buffer)]:
-            allocation = Allocate(buffer, tuple(stmt for stmt, _ in run))
+            allocation = _allocation(buffer, tuple(stmt for stmt, _ in run))
             groups[where] = [(allocation, set().union(*(used for _, used in run)))]
     return tuple(stmt for stmt, _ in groups) if buffers else body
+
+
+def _allocation(buffer: Buffer, users: Body) -> Stmt:
+    match users:
+        case (Unravel() as unravel,):
+            return replace(unravel, body=allocate_around_users(unravel.body, [buffer]))
+    return Allocate(buffer, users)

@@ -59,7 +59,7 @@ def _turned(outer: For, inner: For, scope: Scope, target: Target) -> Body | None
     loads = [node for node in nodes if isinstance(node, Load)]
     if any(load.buffer is written.buffer for load in loads) or any(isinstance(node, Select) for node in nodes):
         return None
-    if not all(is_const(loop.start, 0) for loop in (outer, inner)):
+    if not loads or not all(is_const(loop.start, 0) for loop in (outer, inner)):
         return None
     within = scope.inside(outer).inside(inner)
     across, along = (outer, inner) if inner.kind is LoopKind.VECTORIZED else (inner, outer)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from kscript.ir.build import ONE, ZERO
+from kscript.ir.build import ONE, ZERO, is_const
 from kscript.ir.nodes import (
     Binary,
     BinaryOp,
@@ -62,7 +62,10 @@ def _partial_lanes(body: Body) -> int | None:
 
 
 def _op(op: BinaryOp, left: Expr, right: Expr | int) -> Expr:
-    return Binary(op, left, Const(right) if isinstance(right, int) else right)
+    right = Const(right) if isinstance(right, int) else right
+    if op in ("add", "sub") and is_const(right, 0):
+        return left
+    return right if op == "add" and is_const(left, 0) else Binary(op, left, right)
 
 
 def _ceil_div(value: Expr, divisor: int) -> Expr:

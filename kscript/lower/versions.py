@@ -11,7 +11,7 @@ from kscript.lower.costs import is_tile, register_lanes
 from kscript.lower.guards import Limits, trim
 from kscript.lower.interior import is_window, strongest, throughout, usual_facts
 from kscript.lower.memory import picks_register, register_tiles
-from kscript.lower.queries import extent_of, jumps, repeats
+from kscript.lower.queries import bound_by, extent_of, jumps, repeats
 from kscript.lower.scopes import Scope, descend, rewrite_loops
 from kscript.lower.simplify import simplify
 from kscript.target import Target
@@ -61,14 +61,16 @@ class _Versions:
         return self._wishes[stmt, scope]
 
     def _gather(self, stmt: Stmt, scope: Scope) -> list[_Wish] | None:
-        inner = scope.inside(stmt) if isinstance(stmt, For) else scope
+        inner = scope.below(stmt)
         is_vector = inner.vector_loop is not None
         wishes = [_Wish(usual.fact, usual.is_clamp) for usual in usual_facts(stmt, scope)]
+        bound = bound_by(stmt)
         for part in bodies(stmt):
-            bound = {each.var for each in part if isinstance(each, Let)}
             for child in part:
                 found = self._wishes_of(child, inner)
                 if found is None or (len(part) > 1 and repeats((child,)) and not is_vector):
+                    return None
+                if not is_vector and any(wish.pressing and wish.fact.variables & bound for wish in found):
                     return None
                 wishes += [wish for wish in found if wish.fact.variables.isdisjoint(bound)]
         return self._past(stmt, list(dict.fromkeys(wishes)), scope) if isinstance(stmt, For) else wishes
@@ -109,8 +111,7 @@ def _split(loop: For, scope: Scope) -> Body:
             is_plain = None not in facts and scope.gap(loop.stop, loop.start) is not None and not jumps(loop.body)
             if is_plain and not limits.starts and not any(loop.var in fact.variables for fact in limits.others):
                 stop = Binary("max", limits.narrow(loop.start, loop.stop, scope)[1], loop.start)
-                middle = Let(
-                    Var(f"{loop.name}_last"), Select(all_of(map(to_condition, limits.others)), stop, loop.start)
-                )
+                stop = Select(all_of(map(to_condition, limits.others)), stop, loop.start) if limits.others else stop
+                middle = Let(Var(f"{loop.name}_last"), stop)
                 return middle, replace(loop, stop=middle.var, body=fast), replace(loop, start=middle.var, body=slow)
     return (loop,)
