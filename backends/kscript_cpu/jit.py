@@ -3,41 +3,50 @@
 import functools
 import importlib
 import itertools
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+from llvmlite import binding
 
 from kscript.ir.limits import deep_recursion
 from kscript.runtime import cache
 from kscript.target import Target
 
+# A linker keeps some kilobytes for each library that it ever had, so it is retired, and goes with its last library.
+_LIBRARIES_PER_LINKER = 32
+
 _library_numbers = itertools.count()
+_unused: list[tuple[Any, Any]] = []
+_for_good: list["Library"] = []
 
 
-@functools.cache
-def _linker() -> Any:
-    from llvmlite import binding
-
+@functools.lru_cache(1)
+def _linker(generation: int) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    linker = binding.create_lljit_compiler()
-    # Never dispose of it: daemon threads and the pool's workers may still run its code while Python shuts down.
-    linker._dispose = lambda: None
-    return linker
+    return binding.create_lljit_compiler()
 
 
 class Library:
     """Machine code that stays loaded for as long as this object lives."""
 
     def __init__(self, code: bytes, exports: Iterable[str], imports: Mapping[str, int] = {}) -> None:
-        from llvmlite import binding
-
         builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in exports:
             builder.export_symbol(name)
         for name, address in imports.items():
             builder.import_symbol(name, address)
         with deep_recursion():
-            self._tracker = builder.link(_linker(), f"kscript{next(_library_numbers)}")
+            while _unused:
+                tracker, linker = _unused.pop()
+                tracker.close()
+            number = next(_library_numbers)
+            linker = _linker(number // _LIBRARIES_PER_LINKER)
+            self._tracker = builder.link(linker, f"kscript{number}")
+        # Code is unloaded by a later load: never in the middle of a garbage collection, and never while Python shuts
+        # down, when daemon threads and the pool's workers may still run it.
+        weakref.finalize(self, _unused.append, (self._tracker, linker)).atexit = False
 
     def __getitem__(self, name: str) -> int:
         address: int = self._tracker[name]
@@ -58,6 +67,5 @@ def load_for_good(
         write = getattr(importlib.import_module(f"kscript_cpu.{name}"), f"{name}_module")
         code = object_code(Module(write(Target()).text()), Target(), optimize)
         cache.write(key, {}, [code])
-    library = Library(code, exports, imports)
-    library._tracker.detach()
+    _for_good.append(library := Library(code, exports, imports))
     return library

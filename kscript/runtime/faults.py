@@ -1,6 +1,6 @@
 """The exceptions for the ways in which a compiled kernel can stop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kscript.errors import SizeError, Span, underline
@@ -12,7 +12,7 @@ class _Text(str):
     __repr__ = str.__str__
 
 
-_EXCEPTIONS: dict[str, type[Exception]] = {
+_EXCEPTIONS: dict[str, Callable[[str], Exception]] = {
     "assert": AssertionError, "size": SizeError, "value": ValueError, "index": IndexError, "runtime": RuntimeError,
     "memory": MemoryError, "key": lambda text: KeyError(_Text(text)),
 }  # fmt: skip
