@@ -149,6 +149,33 @@ def scaling_into_conv(node: Operation, uses: Uses) -> Node:
     return scaled if bias is None else apply(_ADD, scaled, constant(bias * amount))
 
 
+def _uncast(node: Node) -> Node:
+    while made_by(node, ops.astype) and node.dtype.is_float and node.inputs[0].dtype.is_float:
+        node = node.inputs[0]
+    return node
+
+
+def accurate_log_sum_exp(node: Operation, _: Uses) -> Node:
+    """In `log(sum(exp(x - max(x))))` the largest term is 1, which would round the small ones away. Leave it to log1p."""
+    chain = [node]
+    for operator in (ELEMENTWISE["log"], ops.sum, ELEMENTWISE["exp"], ELEMENTWISE["subtract"]):
+        if chain[-1].operator is not operator or not isinstance(operand := _uncast(chain[-1].inputs[-1]), Operation):
+            return node
+        chain.append(operand)
+    _log, total, terms, shifted, top = chain
+    is_own_maximum = top.operator is ops.max and _uncast(top.inputs[0]) is _uncast(shifted.inputs[0])
+    if not is_own_maximum or top.attributes != {"axis": total.attributes["axis"], "keepdims": True}:
+        return node
+    zero, one = (constant(np.array(number, terms.dtype.numpy)) for number in (0, 1))
+    is_top = apply(ELEMENTWISE["equal"], terms, one)
+    small, tops = (
+        apply(ops.sum, apply(ELEMENTWISE["where"], is_top, *sides), **total.attributes)
+        for sides in ((zero, terms), (one, zero))
+    )
+    excess = apply(_ADD, apply(ELEMENTWISE["subtract"], tops, one), small)
+    return simplified(apply(ops.astype, apply(ELEMENTWISE["log1p"], excess), dtype=node.dtype))
+
+
 def optimized(outputs: Sequence[Node], fastmath: bool) -> list[Node]:
     outputs = rewrite(fold_constants(rewrite(outputs, simplified)), padding_into_conv)
-    return rewrite(outputs, scaling_into_conv) if fastmath else outputs
+    return rewrite(rewrite(outputs, scaling_into_conv), accurate_log_sum_exp) if fastmath else outputs

@@ -9,9 +9,7 @@ import numpy as np
 from kscript import ops
 from kscript.graph.tracing import Tracer, lift, traced
 from kscript.graph.tracing.shapes import arange
-from kscript.onnx.operators import OPERATORS, Value, along, defines, element_type, fixed, integers, on_axis
-
-_FEW_ELEMENTS = 1 << 12
+from kscript.onnx.operators import OPERATORS, UnsupportedError, Value, along, defines, element_type, fixed, integers, on_axis
 
 OPERATORS.update(
     Identity=lambda x: x,
@@ -127,6 +125,8 @@ def _gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 
 def _scattered(x: Value, places: list[Value], updates: Value, reduction: str) -> Value:
+    if reduction not in ("none", "add", "mul", "min", "max"):
+        raise UnsupportedError(f"the reduction {reduction!r} is not supported")
     return traced(ops.scatter, x, updates, *places, axis=0, op=None if reduction == "none" else reduction)
 
 
