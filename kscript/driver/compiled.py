@@ -186,8 +186,9 @@ class Compiled(NativeCallable):
 
     def generate(self, scheduled: Function, aliases: Aliases) -> Binary | None:
         """None if this schedule cannot work in place."""
-        from kscript.driver.variants import buffer_at, unsafe_aliases
+        from kscript.driver.variants import buffer_at, forget_old_analyses, unsafe_aliases
 
+        forget_old_analyses()
         if unsafe_aliases(scheduled, aliases):
             return None
         return self._generate(scheduled, frozenset(buffer_at(scheduled, at) for pair in aliases for at in pair))

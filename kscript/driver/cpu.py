@@ -37,6 +37,10 @@ class CpuCompiled(Compiled):
         from kscript.lower.pipeline import lower
         from kscript_cpu.generate import generate
 
+        if any(buffer.strides for buffer in scheduled.arguments):
+            from kscript.driver.staging import with_staged_inputs
+
+            scheduled = with_staged_inputs(scheduled, self.target)
         return generate(lower(scheduled, self.target, may_alias), self.target)
 
     def _source(self, scheduled: Function, kind: str) -> str:

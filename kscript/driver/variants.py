@@ -1,5 +1,7 @@
 """The IR of one variant of a kernel: with its arguments' strides, scheduled for a class of sizes, and safe in place."""
 
+import itertools
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,6 +10,10 @@ from kscript.driver.records import Record
 from kscript.ir.nodes import Assert, Buffer, Const, Function, Var
 from kscript.runtime.arguments import Aliases, Layout
 from kscript.target import Target
+
+_BUILDS_REMEMBERED = 64
+_REMEMBERING_PACKAGES = ("kscript.analysis", "kscript.arith", "kscript.auto", "kscript.lower", "kscript.schedule")
+_builds = itertools.count(1)
 
 
 def buffer_at(function: Function, position: int) -> Buffer:
@@ -70,3 +76,12 @@ def unsafe_aliases(function: Function, aliases: Aliases) -> Aliases:
     from kscript.analysis.aliasing import safe_in_place
 
     return tuple(pair for pair in aliases if not safe_in_place(function, *(buffer_at(function, at) for at in pair)))
+
+
+def forget_old_analyses() -> None:
+    """Analyses remember their answers by node, and so keep dropped kernels alive. Every so often they start afresh."""
+    if next(_builds) % _BUILDS_REMEMBERED == 0:
+        modules = [module for name, module in sys.modules.copy().items() if name.startswith(_REMEMBERING_PACKAGES)]
+        for value in (value for module in modules for value in vars(module).copy().values()):
+            if hasattr(value, "cache_clear") and value.cache_info().maxsize:
+                value.cache_clear()

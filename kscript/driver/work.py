@@ -1,6 +1,6 @@
 """How much a kernel does at given sizes. Both arms of a branch count, and a loop counts as its middle iteration."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from kscript.ir.evaluate import evaluate
 from kscript.ir.nodes import Binary, Block, Body, Call, For, Reduce, Stmt, Var, While
@@ -32,6 +32,10 @@ def _count(body: Body, sizes: Mapping[Var, int], cost: Callable[[Stmt], int]) ->
 def statements_run(body: Body, sizes: Mapping[Var, int]) -> float | None:
     """None where it depends on more than the sizes."""
     return _count(body, sizes, lambda stmt: 1)
+
+
+def block_runs(body: Body, sizes: Mapping[Var, int], blocks: Collection[Block]) -> float | None:
+    return _count(body, sizes, lambda stmt: stmt in blocks)
 
 
 def _float_operations(stmt: Stmt) -> int:

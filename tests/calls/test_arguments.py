@@ -66,6 +66,17 @@ def test_matmul_of_transposed_and_strided_arrays(size):
         assert_array_equal(c, a @ b)
 
 
+@pytest.mark.parametrize("layout", ["transposed", "strided", "reversed"])
+def test_an_input_that_a_schedule_would_gather_often(layout):
+    sch = ks.Schedule(matmul)
+    i, j, k = sch.get_loops("C")
+    sch.reorder(i, k, j)
+    sch.vectorize(j)
+    a, b, c = whole_numbers(20, 70), whole_numbers(70, 45, seed=1), poison(20, 45)
+    sch.build()(a, LAYOUTS[layout](b), c)
+    assert_array_equal(c, a @ b)
+
+
 def test_memory_maps_and_read_only_inputs(tmp_path):
     whole_numbers(9).tofile(tmp_path / "x")
     x, out = np.memmap(tmp_path / "x", np.float32, "r"), np.memmap(tmp_path / "out", np.float32, "w+", shape=9)
