@@ -22,5 +22,6 @@ INTERNAL = {
     "reinterpret": 1,  # the same bits as another type of the same width
     "fmod": 2,  # C's exact remainder
     "lookup": None,  # (index, *constants): the constant at an index that is in range
+    "opaque": 1,  # an int64 as it is, in a loop too short to be worth stepping what depends on it
     "address": 1,  # the int64 address of a Load, which is not read
 }
