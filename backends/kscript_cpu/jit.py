@@ -53,19 +53,25 @@ class Library:
         return address
 
 
+@functools.cache
+def routines_code(name: str, optimize: bool) -> bytes:
+    """The routines that `NAME.NAME_module` writes, from the disk cache if they are there."""
+    key = "routines", name, Target()
+    if entry := cache.read(key):
+        return entry[1][0]
+    from kscript_llvm.abi import Module
+    from kscript_llvm.compile import object_code
+
+    write = getattr(importlib.import_module(f"kscript_cpu.{name}"), f"{name}_module")
+    code = object_code(Module(write(Target()).text()), Target(), optimize)
+    cache.write(key, {}, [code])
+    return code
+
+
 def load_for_good(
     name: str, exports: Iterable[str], imports: Mapping[str, int] = {}, optimize: bool = False
 ) -> Library:
-    """The routines that `NAME.NAME_module` writes, from the cache if they are there. They are never unloaded."""
-    key = "routines", name, Target()
-    if entry := cache.read(key):
-        (code,) = entry[1]
-    else:
-        from kscript_llvm.abi import Module
-        from kscript_llvm.compile import object_code
-
-        write = getattr(importlib.import_module(f"kscript_cpu.{name}"), f"{name}_module")
-        code = object_code(Module(write(Target()).text()), Target(), optimize)
-        cache.write(key, {}, [code])
-    _for_good.append(library := Library(code, exports, imports))
+    """Load `routines_code`, and never unload it."""
+    with deep_recursion():
+        _for_good.append(library := Library(routines_code(name, optimize), exports, imports))
     return library

@@ -3,6 +3,9 @@
 import ctypes
 import functools
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -10,7 +13,7 @@ import numpy as np
 from kscript.ir.limits import deep_recursion
 from kscript.runtime import dlpack
 from kscript_cpu import records
-from kscript_cpu.jit import Library, load_for_good
+from kscript_cpu.jit import Library, load_for_good, routines_code
 from kscript_cpu.records import ALLOCATE, ENTRY, KNOWN_TYPES, MAX_KNOWN_TYPES, RELEASE, RUN, WORD_BYTES, KnownType
 
 _NUMPY_API = {"PyArray_Scalar": 60, "PyArray_NewFromDescr": 94}
@@ -34,6 +37,21 @@ def entry_library() -> Library:
     imports = {name: ctypes.c_int64.from_address(table + WORD_BYTES * at).value for name, at in _NUMPY_API.items()}
     imports.update({name: id(thing) for name, thing in _OBJECTS.items()})
     return load_for_good("entry", [ENTRY, RUN, KNOWN_TYPES], imports, optimize=True)
+
+
+@contextmanager
+def entry_compiling_meanwhile() -> Iterator[None]:
+    """LLVM works without the GIL, so a process's first call need not wait for the entry as well as for its kernel."""
+    helper = threading.Thread(target=routines_code, args=("entry", True))
+    with deep_recursion():
+        if not entry_library.cache_info().currsize:
+            with suppress(RuntimeError):  # no thread may start while Python shuts down
+                helper.start()
+        try:
+            yield
+        finally:
+            if helper.is_alive():
+                helper.join()
 
 
 def introduce(value: Any, view: np.ndarray[Any, Any]) -> None:

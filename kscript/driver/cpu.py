@@ -15,7 +15,7 @@ from kscript.runtime.files import FilePath
 from kscript.runtime.interface import Binary
 from kscript_cpu.callable import native_calls
 from kscript_cpu.native import Dispatcher, Loaded
-from kscript_cpu.support import introduce
+from kscript_cpu.support import entry_compiling_meanwhile, introduce
 
 if TYPE_CHECKING:
     from kscript.ir.nodes import Buffer, Function
@@ -103,7 +103,9 @@ class CpuCompiled(Compiled):
     def _candidates(self, arrangement: Arrangement, arrays: Sequence[Array]) -> Iterator[Variant | None]:
         """A variant declines what it does not serve, so trying the known ones first keeps the compiler unimported."""
         yield from self.known_variants(arrangement)
-        yield self.variant_for(arrangement, arrays)
+        with entry_compiling_meanwhile():
+            variant = self.variant_for(arrangement, arrays)
+        yield variant
 
     def export_c(self, folder: FilePath) -> tuple[Path, Path]:
         from kscript.driver.export import export_c
