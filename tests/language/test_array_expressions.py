@@ -96,6 +96,7 @@ def test_the_largest_of_nothing_is_an_error():
         ("if a > 0:\n        pass", ".any()"),
         ("a[:2] = a[:3]", "broadcast"),
         ("a[np.arange(2)] = 1", "Write a loop"),
+        ("a[a[:, None] > 0] = 1", "same shape"),
         ("a.reshape(2, 4)[0, 0] = 1", "Index a itself"),
         ("for _ in range(3):\n        a = a * 2", "a[:] ="),
         ("a.sort()", "Write anything else as loops"),

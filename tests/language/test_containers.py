@@ -148,7 +148,7 @@ def test_loops_copies_and_conversions():
     def explore(parents, weights):
         queue, sizes = ks.List([0]), ks.List.empty_list(ks.int16)
         for node in queue:
-            children = []
+            children: ks.List[ks.int32] = []
             for child, parent in enumerate(parents):
                 if parent == node:
                     children.append(child)

@@ -81,6 +81,8 @@ def _running(op: str, context: Context, node: ast.Call, a: object, /, axis: obje
 
 def matmul(context: Context, node: ast.expr, left: object, right: object, /) -> Array | Value:
     span, sides = context.span(node), [left, right]
+    if isinstance(node, ast.BinOp) and not any(map(arrays.is_array, sides)):
+        raise KernelError("`@` takes arrays")
     if any(isinstance(side, (Array, Computed)) and len(side.shape) > 1 for side in sides):  # read many times
         sides = [context.settle(side, "factor", span) for side in sides]
     return evaluated(context, checked(context, span, ops.matmul, *(as_operand(context, x, span) for x in sides)), node)
@@ -100,6 +102,14 @@ def _converted(context: Context, node: ast.Call, a: object, /, dtype: object = N
     source = as_operand(context, a, span)
     copy = computed(ops.astype(source, dtype=kind or source.dtype), span)
     return replace(copy, of_list=a) if isinstance(a, Container) and kind in (None, source.dtype) else copy
+
+
+def _copy(context: Context, node: ast.Call, a: object, /) -> object:
+    return _converted(context, node, a)
+
+
+def _astype(context: Context, node: ast.Call, a: object, /, dtype: object) -> object:
+    return _converted(context, node, a, as_element_type(dtype))
 
 
 def _as_array(context: Context, node: ast.Call, a: object, /, dtype: object = None) -> object:
@@ -194,9 +204,10 @@ def pick(context: Context, node: ast.expr, a: object, chooser: object) -> Array 
 
 
 def assign_where(context: Context, node: ast.expr, target: Array, mask: object, thing: object) -> None:
-    if getattr(mask, "dtype", None) is not BOOL or arrays.is_array(thing):
+    is_mask = isinstance(mask, (Array, Computed)) and mask.dtype is BOOL and len(mask.shape) == len(target.shape)
+    if not is_mask or arrays.is_array(thing):
         raise KernelError(
-            "in a kernel, an array as an index can only be a mask that is given one number: a[a < 0] = 0",
+            "to be assigned to, an array index must be a mask of the same shape, given one number: a[a < 0] = 0",
             hint="Write a loop.",
         )
     value = promotion.cast(as_number(thing), target.dtype)
@@ -208,7 +219,7 @@ _REDUCTIONS = (ops.sum, ops.prod, ops.mean, ops.min, ops.max, ops.argmin, ops.ar
 METHODS: dict[str, Callable[..., object]] = {
     **{operator.name: partial(_reduce, operator) for operator in _REDUCTIONS},
     **{"var": _variance, "std": _deviation, "cumsum": partial(_running, "add"), "cumprod": partial(_running, "mul")},
-    **{"dot": _dot, "astype": _converted, "copy": _converted, "fill": _fill},
+    **{"dot": _dot, "astype": _astype, "copy": _copy, "fill": _fill},
     **{"transpose": transpose, "reshape": _reshape, "ravel": _flat, "flatten": _flatten},
 }
 

@@ -154,6 +154,8 @@ def plain(context: Context, stmt: ast.Assign) -> None:
 def annotated(context: Context, stmt: ast.AnnAssign) -> None:
     """A local with an element type keeps it: what is assigned later is cast."""
     annotation = expressions.evaluate(context, stmt.annotation)
+    if stmt.value and is_container_class(annotation):
+        context.elements.annotated[stmt.value] = getattr(annotation, "declared", None)
     if (
         isinstance(stmt.target, ast.Name)
         and not isinstance(annotation, ArrayType)

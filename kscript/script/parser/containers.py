@@ -35,7 +35,9 @@ def _type(context: Context, container: Container) -> ContainerType:
 
 def new(context: Context, node: ast.expr, kind: str, declared: ContainerType | None = None) -> Container:
     name = context.parameter_names.fresh(context.target_names.get(node, ("items",))[0])
-    container = declare(context, name, kind, declared, context.key(node))
+    container = declare(context, name, kind, declared or context.elements.annotated.get(node), context.key(node))
+    if container.is_dict != (kind == "Dict"):
+        raise KernelError(f"this makes a {kind.lower()}, but its annotation is {container.buffer.container}")
     context.made.append(container.buffer)
     if not context.unconditional:
         _clear(context, node, container)

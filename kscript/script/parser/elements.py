@@ -36,6 +36,7 @@ class Elements:
     def __init__(self, earlier: dict[Hashable, ContainerType]) -> None:
         self.earlier = earlier
         self.mismatch: KernelError | None = None
+        self.annotated: dict[Hashable, ContainerType | None] = {}  # by the expression, as in `items: T = []`
         self._kinds: dict[Hashable, str] = {}
         self._stored: dict[tuple[Hashable, bool], list[tuple[Value, bool]]] = {}
 
