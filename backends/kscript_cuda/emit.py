@@ -9,7 +9,7 @@ from pathlib import PurePath
 from kscript.errors import Span
 from kscript.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT8
 from kscript.ir.launches import AXIS_LIMITS, THREAD_AXES, WIDEST_ACCESS, Launch, shared_bytes_of
-from kscript.ir.nodes import Allocate, Buffer, Call, Cast, Const, Effect, Expr, For, Reduce, Stmt, Var
+from kscript.ir.nodes import Allocate, Buffer, Call, Cast, Const, Effect, Expr, For, Let, Reduce, Stmt, Var
 from kscript.ir.program import ArrayArgument, Program
 from kscript.ir.traverse import find, free_names
 from kscript.target import Target
@@ -23,6 +23,7 @@ from kscript_llvm.statements import StatementEmitter
 from kscript_llvm.values import ELEMENT, Value
 
 _SHARED_ALIGNMENT = 1024  # a swizzled tile needs it
+_ALWAYS_FITS = 256  # threads in a block, however many registers each has
 _GLOBAL = "ptr addrspace(1)"
 _FIRST_NODE = 1 << 20  # above the metadata that the builder numbers
 
@@ -58,12 +59,13 @@ class DeviceModule:
     _annotations: list[str] = field(default_factory=list)
 
     def add(self, launch: Launch) -> Entry:
-        block = tuple(_constant(launch.extent(axis)) for axis in THREAD_AXES)
-        own = {loop.var for loop in launch.loops.values()}
+        block = tuple(prod(_constant(loop.stop) for loop in launch.along(axis)) for axis in THREAD_AXES)
+        own = {loop.var for loop in launch.loops}
         name = f"{_ascii(self.program.name).replace('.', '_')}_launch{len(self._annotations)}"
         copies = [effect for effect in find(Effect, launch.body) if effect.name == "copy_tensor"]
         maps = {_map_key(effect): effect.values[: len(effect.values) // 3] for effect in copies}
-        used = [each for each in free_names(launch.body) if each not in own]
+        extents = [Let(loop.var, loop.stop) for loop in launch.along("blockIdx.x")[1:]]
+        used = [each for each in free_names((*extents, *launch.body)) if each not in own]
         entry = Entry(
             name, sorted(used, key=lambda each: -each.dtype.bytes if isinstance(each, Var) else -16), block, maps
         )
@@ -74,7 +76,9 @@ class DeviceModule:
         types = [*["ptr byval([128 x i8]) align 64"] * len(maps), _GLOBAL, *map(self._parameter_type, entry.parameters)]
         attributes = f'convergent "no-jump-tables"="true" !dbg {scope}'
         function = self.builder.function(name, "void", types, attributes=attributes)
-        notes = f'ptr {function.symbol}, !"kernel", i32 1, !"maxntidx", i32 {prod(block)}'
+        notes = f'ptr {function.symbol}, !"kernel", i32 1'
+        if prod(block) > _ALWAYS_FITS:  # Otherwise ptxas does better when it is not told.
+            notes += f', !"maxntidx", i32 {prod(block)}, !"minctasm", i32 1'
         if maps:
             notes += f', !"grid_constant", !{{{", ".join(f"i32 {n + 1}" for n in range(len(maps)))}}}'
         self._annotations.append(self._node(f"!{{{notes}}}"))
@@ -157,20 +161,28 @@ class _KernelEmitter(StatementEmitter):
             else:
                 value = Value(UINT8 if parameter.dtype is BOOL else parameter.dtype, ref)
                 self.variables[parameter] = self.ops.cast(value, parameter.dtype)
-        for axis, loop in launch.loops.items():
-            self.variables[loop.var] = self._coordinate(axis, loop.stop)
+        for axis in AXIS_LIMITS:
+            if loops := launch.along(axis):
+                self._bind_axis(axis, loops)
         self._lay_out_shared([each.buffer for each in find(Allocate, launch.body) if each.buffer.scope == "shared"])
         self.body(launch.body)
 
     def _generic(self, pointer: str) -> str:
         return self.function.pure(f"addrspacecast {_GLOBAL} {pointer} to ptr")
 
-    def _coordinate(self, axis: str, extent: Expr) -> Operand:
-        limit = _constant(extent) if isinstance(extent, Const) else AXIS_LIMITS[axis]
-        register = axis.replace("blockIdx", "ctaid").replace("threadIdx", "tid")
-        known = self.function.module.metadata(f"i32 0, i32 {max(limit, 1)}")
-        read = self.function.value(f"{self.ops.intrinsic(f'nvvm.read.ptx.sreg.{register}', 'i32')}, !range {known}")
-        return as_index(self.ops.convert("zext", Value(INT32, read), INT64), limit)
+    def _bind_axis(self, axis: str, loops: Sequence[For]) -> None:
+        ops, register = self.ops, axis.replace("blockIdx", "ctaid").replace("threadIdx", "tid")
+        extents = [_constant(loop.stop) if isinstance(loop.stop, Const) else AXIS_LIMITS[axis] for loop in loops]
+        known = self.function.module.metadata(f"i32 0, i32 {min(max(prod(extents), 1), AXIS_LIMITS[axis])}")
+        rest = Value(
+            INT32, self.function.value(f"{ops.intrinsic(f'nvvm.read.ptx.sreg.{register}', 'i32')}, !range {known}")
+        )
+        for loop, limit in zip(loops[::-1], extents[::-1], strict=True):
+            digit = rest
+            if loop is not loops[0]:
+                extent = ops.cast(self.value(loop.stop), INT32)
+                digit, rest = ops.op("urem", rest, extent), ops.op("udiv", rest, extent)
+            self.variables[loop.var] = as_index(ops.convert("zext", digit, INT64), limit)
 
     def _lay_out_shared(self, buffers: Sequence[Buffer]) -> None:
         """All of it is dynamic, since LLVM would load ahead from an array of known size, and so race.

@@ -98,5 +98,5 @@ class _Planner:
             for (buffer, box), shape in entry.maps.items()
         ]
         self._shared_bytes[entry.name] = entry.shared_bytes
-        grid = [self._formula(launch.extent(axis)) for axis in BLOCK_AXES]
+        grid = [[self._formula(loop.stop) for loop in launch.along(axis)] for axis in BLOCK_AXES]
         return ["launch", entry.name, grid, list(entry.block), maps, buffers, scalars, entry.can_fail]

@@ -4,6 +4,7 @@ import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,7 +103,7 @@ class Plan:
                     for values[variable(slot)] in range(value(start), value(stop)):
                         yield from self.steps(inner, values)
                 case "launch", name, grid, block, maps, buffers, scalars, can_fail:
-                    extents = self._grid(*map(value, grid))
+                    extents = self._grid(*(prod(max(value(extent), 0) for extent in axis) for axis in grid))
                     if min(extents) > 0:
                         slots, shared_bytes = (_RECORD, *buffers), self.details["entries"][name]
                         packed = b"".join(_packed(values[variable(slot)], dtype) for slot, dtype in scalars)

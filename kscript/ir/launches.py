@@ -1,8 +1,8 @@
 """How a lowered GPU program is laid out.
 
-Outside the loops that are bound to threads it runs on the host. A launch is a perfect nest of such loops, one for each
-hardware axis that it uses, around the code that every thread runs. There, buffers have constant sizes, a vectorized
-loop is one aligned copy, and an `Effect` is one of `EFFECTS`.
+Outside the loops that are bound to threads it runs on the host. A launch is a perfect nest of such loops around
+the code that every thread runs. There, buffers have constant sizes, a vectorized loop is one aligned copy, and an
+`Effect` is one of `EFFECTS`.
 """
 
 from dataclasses import dataclass
@@ -59,18 +59,20 @@ EFFECTS = {
 
 @dataclass(frozen=True, slots=True)
 class Launch:
-    loops: dict[str, For]
+    """Several loops on one axis are its row-major digits."""
+
+    loops: tuple[For, ...]
     body: Body
 
-    def extent(self, axis: str) -> Expr:
-        return self.loops[axis].stop if axis in self.loops else Const(1)
+    def along(self, axis: str) -> list[For]:
+        return [loop for loop in self.loops if loop.thread_axis == axis]
 
 
 def launch_at(outermost: For) -> Launch:
-    loops, body = {outermost.thread_axis: outermost}, outermost.body
+    loops, body = [outermost], outermost.body
     while len(body) == 1 and isinstance(body[0], For) and body[0].kind is LoopKind.THREAD:
-        loops[body[0].thread_axis], body = body[0], body[0].body
-    return Launch(loops, body)
+        loops, body = [*loops, body[0]], body[0].body
+    return Launch(tuple(loops), body)
 
 
 def host_can_evaluate(*exprs: Expr) -> bool:
@@ -79,8 +81,8 @@ def host_can_evaluate(*exprs: Expr) -> bool:
     def is_plain(node: Expr) -> bool:
         if isinstance(node, (Load, Checked)) or (isinstance(node, Call) and node.name != "abs"):
             return False
-        if isinstance(node, Binary) and node.dtype is FLOAT64:
-            return node.op in ("add", "sub", "mul")
+        if isinstance(node, (Binary, Call)) and node.dtype is FLOAT64:
+            return isinstance(node, Call) or node.op in ("add", "sub", "mul")
         return not isinstance(node, (Binary, Unary, Call)) or node.dtype in (INT64, BOOL)
 
     return all(isinstance(node, (Var, Const)) or is_plain(node) for node in subexpressions(*exprs))

@@ -51,14 +51,14 @@ def rows_are_aligned(plan: Planner, accesses: Iterable[Access], lanes: int) -> b
     return not any(buffer.strides for buffer in buffers) and plan.at_least(-excess, 0)
 
 
-def across_threads(plan: Planner, loop: str, threads: int, lanes: int = 1) -> str:
+def across_threads(plan: Planner, loop: str, threads: int, lanes: int = 1, axis: str = "threadIdx.x") -> str:
     """Give adjacent iterations to adjacent threads, and return the loop that is left around them."""
     if lanes == 1:
         outer, thread = plan.sch.split(loop, threads)
     else:
         outer, thread, lane = plan.sch.split(loop, [None, threads, lanes])
         plan.sch.vectorize(lane)
-    plan.sch.bind(thread, "threadIdx.x")
+    plan.sch.bind(thread, axis)
     return str(outer)
 
 

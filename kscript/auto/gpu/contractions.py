@@ -18,13 +18,14 @@ from kscript.schedule.caches import distinct_reads
 _FEWEST = 8  # rows and columns that are worth a tile
 _MANY_RESULTS = 1 << 21  # enough for large tiles to fill a GPU
 _LARGEST_WINDOW = 27
+_TILE_DEPTH = 48  # at most, counting the cells of a window
 _HEAVY_OPERATIONS = 12
 _ROOM = 64 << 10  # shared bytes for a block's tiles, which lets a few blocks share a processor
 
 
 @dataclass(frozen=True, slots=True)
 class _Tiling:
-    """`rows` and `columns` are the workers along each and the cells of one. A worker is a thread, or those of `intrinsic`."""
+    """`rows` and `columns` are each a count of workers and of their cells. A worker is a thread, or a few warps."""
 
     rows: tuple[int, int]
     columns: tuple[int, int]
@@ -56,6 +57,12 @@ def _deepest(way: Contraction) -> For:
     return max(way.reducing, key=merit)
 
 
+def _window(way: Contraction, depth: For) -> list[For]:
+    """The other reduction loops, if they are short enough to run inside a tile."""
+    rest = [loop for loop in way.reducing if loop is not depth]
+    return rest if (volume(rest).constant or _LARGEST_WINDOW + 1) <= _LARGEST_WINDOW else []
+
+
 def _fitting(loop: For, most: int, least: int) -> int:
     """A power of two for the side of a tile, halved while that would leave much less of the last tile empty."""
     extent, side = extent_of(loop).constant, most
@@ -85,7 +92,7 @@ def _tiling(plan: Planner, way: Contraction, depth: For, intrinsic: str, is_larg
         return _Tiling((warps[0], height // warps[0]), (warps[1], width // warps[1]), 32, 4, intrinsic)
     lanes, along = min(WIDEST_ACCESS // way.result.touch.buffer.dtype.bytes, 4), min(height // 2, 16)
     across = min(width // lanes, 16)
-    deep = _fitting(depth, 16 if len(way.reducing) == 1 else 8, 1)
+    deep = _fitting(depth, 1 << min(_TILE_DEPTH // (volume(_window(way, depth)).constant or 1), 16).bit_length() - 1, 1)
     return _Tiling((along, height // along), (across, lanes), deep, 3, repeats=width // lanes // across)
 
 
@@ -108,7 +115,7 @@ def _tile(plan: Planner, way: Contraction, depth: For, tiling: _Tiling) -> None:
     is_aligned = len(way.reducing) == 1 and rows_are_aligned(plan, [*operands, way.result], min(lanes, 8))
     batch = names(loop for loop in way.spatial if loop not in (way.rows, way.columns))
     rest = [loop for loop in way.reducing if loop is not depth]
-    window = rest if not tiling.intrinsic and (volume(rest).constant or _LARGEST_WINDOW + 1) <= _LARGEST_WINDOW else []
+    window = [] if tiling.intrinsic else _window(way, depth)
 
     row_tile, row_worker, row = sch.split(way.rows.name, [None, *tiling.rows])
     column_tile, repeat, column_worker, column = sch.split(way.columns.name, [None, tiling.repeats, *tiling.columns])

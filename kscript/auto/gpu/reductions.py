@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from kscript.analysis.inits import reduction_loops
-from kscript.auto.gpu.binding import THREADS, across_threads, fused, lanes_for, threads_for
+from kscript.auto.gpu.binding import THREADS, across_threads, fused, lanes_for
 from kscript.auto.gpu.maps import coalescing_order, thread_for_each
 from kscript.auto.lanes import flat_suffix
 from kscript.auto.nest import Nest, is_box, names, volume
 from kscript.auto.patterns import mentions
 from kscript.auto.planner import Planner
-from kscript.ir.launches import WARP
 from kscript.ir.nodes import For
 
 _STEPS = 16  # of each thread, in a block that reduces one piece of a long range
@@ -64,15 +63,3 @@ def reduce_in_pieces(plan: Planner, nest: Nest, rows: Sequence[For]) -> bool:
             plan.done.add(name)
         return True
     return False
-
-
-def reduce_columns(plan: Planner, nest: Nest, rows: Sequence[For]) -> None:
-    """Adjacent threads take adjacent results, and the warps of a block share the range of each."""
-    sch, order = plan.sch, coalescing_order(plan, nest, rows)
-    loops = nest.chain[len(rows) :]
-    warps = plan.knob(
-        f"{nest.sites[0].block.name}.warps", min(threads_for(volume(loops) * 4, 512) // WARP, 16), (4, 8, 16, 32)
-    )
-    _, warp = sch.split(fused(plan, names(loops)), warps)
-    sch.bind(warp, "threadIdx.y")
-    sch.bind(across_threads(plan, fused(plan, names(order)), WARP), "blockIdx.x")

@@ -7,7 +7,7 @@ from kscript.auto.fusion import independent_first, inline_producers, is_marked, 
 from kscript.auto.gpu.binding import THREADS, across_threads, fused, lanes_for, rows_are_aligned, threads_for
 from kscript.auto.gpu.contractions import find_contraction, schedule_contraction
 from kscript.auto.gpu.maps import coalescing_order, thread_for_each, transposes
-from kscript.auto.gpu.reductions import is_scatter, reduce_columns, reduce_in_pieces, scatter
+from kscript.auto.gpu.reductions import is_scatter, reduce_in_pieces, scatter
 from kscript.auto.lanes import flat_suffix
 from kscript.auto.nest import Nest, extent_of, is_box, names, volume
 from kscript.auto.patterns import lane_cost
@@ -20,6 +20,8 @@ from kscript.ir.traverse import find
 _RECOMPUTED_OPERATIONS = 200  # A GPU computes much in the time that it takes to store a cell and read it again.
 _LONG_ROW = 512
 _SHORT_ROW = 16
+_LONG_COLUMN = 64
+_COLUMN_WARPS = 16
 _MANY_ROWS = 64
 _ENOUGH_THREADS = 1 << 16
 _ONE_BLOCK_WORK = 8192  # iterations for which a barrier costs less than a launch
@@ -106,7 +108,7 @@ def _without_rows(plan: Planner, nest: Nest) -> None:
         _in_one_block(plan, name, THREADS)
 
 
-def _in_one_block(plan: Planner, name: str, threads: int, is_wide: bool = True) -> None:
+def _in_one_block(plan: Planner, name: str, threads: int, is_wide: bool = True, axis: str = "threadIdx.x") -> None:
     """Share a loop's iterations among the threads of a block, or if they must keep their order, those further in."""
     nest = plan.nest(name)
     loops = list(takewhile(lambda loop: not nest.is_ordered(loop), nest.chain))
@@ -123,12 +125,12 @@ def _in_one_block(plan: Planner, name: str, threads: int, is_wide: bool = True) 
                 else 1
             )
             loop = fused(plan, names(flat))
-            steps = across_threads(plan, loop, threads, lanes)
+            steps = across_threads(plan, loop, threads, lanes, axis)
             if is_innermost and len(flat) == len(nest.loops):
                 plan.unroll_if_short(steps, 4)
             return
     for loop in _statements(plan, name):
-        _in_one_block(plan, loop.name, threads, is_wide)
+        _in_one_block(plan, loop.name, threads, is_wide, axis)
 
 
 def _row_length(nest: Nest, rows: Sequence[For]) -> "For | None":
@@ -155,10 +157,10 @@ def _with_rows(plan: Planner, nest: Nest, rows: list[For]) -> None:
     )
     length = volume(inner) if is_one_reduction else extent_of(along) if along else None
     if along is None or length is None:
-        is_long = is_one_reduction and plan.at_least(volume(inner), 4 * _SHORT_ROW)
+        shared = [loop for loop in _statements(plan, rows[-1].name) if not nest.is_ordered(loop)]
+        is_long = bool(shared) and is_box(rows) and plan.at_least(volume(plan.nest(shared[0].name).chain), _LONG_COLUMN)
         if is_long and not plan.at_least(volume(rows), _ENOUGH_THREADS, False):
-            with plan.all_or_nothing():
-                return reduce_columns(plan, nest, rows)
+            return _warps_share_columns(plan, nest, rows)
         return thread_for_each(plan, nest, rows)
     if plan.at_least(length, _LONG_ROW):
         is_few = is_one_reduction and not nest.depth and not plan.at_least(volume(rows), _MANY_ROWS)
@@ -169,6 +171,15 @@ def _with_rows(plan: Planner, nest: Nest, rows: list[For]) -> None:
     else:
         thread_for_each(plan, nest, rows)
     return None
+
+
+def _warps_share_columns(plan: Planner, nest: Nest, rows: list[For]) -> None:
+    """Adjacent threads take adjacent results, and the warps of a block share the loops inside."""
+    order = coalescing_order(plan, nest, rows)
+    warps = plan.knob(f"{nest.sites[0].block.name}.warps", _COLUMN_WARPS, (4, 8, 32))
+    for loop in _statements(plan, order[-1].name):
+        _in_one_block(plan, loop.name, warps, False, "threadIdx.y")
+    plan.sch.bind(across_threads(plan, fused(plan, names(order)), WARP), "blockIdx.x")
 
 
 def _block_for_each(plan: Planner, nest: Nest, rows: list[For], along: For, threads: int) -> None:

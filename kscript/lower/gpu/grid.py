@@ -8,10 +8,12 @@ from kscript.analysis.inits import init_depth, init_nest
 from kscript.analysis.sites import Path, Site, Unproved, sites
 from kscript.analysis.storage import sharing_depth
 from kscript.analysis.validate import validate
+from kscript.arith.convert import to_poly
+from kscript.arith.poly import product
 from kscript.errors import ScheduleError
-from kscript.ir.launches import BLOCK_AXES
-from kscript.ir.nodes import For, Function, LoopKind, Stmt, Var
-from kscript.ir.traverse import rewrite_statements
+from kscript.ir.launches import BLOCK_AXES, host_can_evaluate
+from kscript.ir.nodes import Body, Const, For, Function, LoopKind, Stmt, Unravel, Var
+from kscript.ir.traverse import find, rewrite_statements
 
 _REORDER = "Reorder the loops so that those bound to blockIdx are outermost, or use fission to make two launches."
 
@@ -86,3 +88,25 @@ def _check_across_serial_loops(function: Function) -> None:
                         f"blocks of loop {loop.name} would have to wait for each other to use {first.touch.buffer.name}"
                     )
                     raise ScheduleError(problem, first.touch.span, second.touch.span, hint=_REORDER)
+
+
+def unfuse_blocks(function: Function) -> Function:
+    """Where blockIdx.x is a whole fused loop, make its parts loops again, so that no index needs a division."""
+
+    def unfused(body: Body) -> Body:
+        result: list[Stmt] = []
+        for stmt in body:
+            match stmt:
+                case For(var, Const(0), stop, (Unravel(index, parts, extents, inner),), thread_axis="blockIdx.x") if (
+                    index is var and to_poly(stop) == product(list(map(to_poly, extents)))
+                ):
+                    for part, extent in zip(parts[::-1], extents[::-1], strict=True):
+                        inner = (replace(stmt, var=part, stop=extent, body=inner),)
+                    result += inner if host_can_evaluate(*extents) else (stmt,)
+                case For(kind=LoopKind.SERIAL):
+                    result.append(replace(stmt, body=unfused(stmt.body)))
+                case _:
+                    result.append(stmt)
+        return tuple(result)
+
+    return replace(function, body=unfused(function.body)) if find(Unravel, function.body) else function

@@ -12,6 +12,7 @@ from kscript.ir.launches import BLOCK_AXES, THREAD_AXES, host_can_evaluate
 from kscript.ir.nodes import Allocate, Assert, Body, Compare, Const, For, If, Let, LoopKind, Stmt, Var
 from kscript.ir.traverse import expressions, find, replace_buffers, statements, substitute
 from kscript.lower.gpu.leaves import guarded, serial
+from kscript.lower.gpu.threads import LANES
 from kscript.lower.scopes import Scope
 
 _THREADS_OF_PARALLEL_LOOP = 128
@@ -50,26 +51,35 @@ def _on_threads(loop: For) -> For:
     return For(block, ZERO, blocks, (inner,), LoopKind.THREAD, "blockIdx.x")
 
 
+def _fits_one_row(stmt: Stmt) -> bool:
+    """Whether it needs at most one block, of threads along x."""
+    return all(not loop.intrinsic and (loop.thread_axis == LANES or not _is_bound(loop)) for loop in find(For, [stmt]))
+
+
 def divide_into_launches(body: Body, scope: Scope, launch: Callable[[Body, Scope], Stmt]) -> Body:
-    """Neighbouring statements with no threads share a launch of one thread."""
+    """Neighbouring statements that one row of threads can run share a launch."""
+    for position, stmt in enumerate(body):
+        if isinstance(stmt, Allocate) and (
+            _needs_grid(stmt) or (stmt.buffer.scope != "shared" and not _fits_one_row(stmt))
+        ):
+            buffer = replace(stmt.buffer, scope="global")
+            merged = (*body[:position], *replace_buffers(stmt.body, {stmt.buffer: buffer}), *body[position + 1 :])
+            return (Allocate(buffer, divide_into_launches(merged, scope, launch)),)
     result: list[Stmt] = []
-    for has_threads, group in groupby(body, _has_threads):
+    for is_small, group in groupby(body, _fits_one_row):
         run = tuple(group)
-        result += () if has_threads else (launch(run, scope),)
-        for stmt in run if has_threads else ():
-            if isinstance(stmt, Allocate) and (_needs_grid(stmt) or stmt.buffer.scope != "shared"):
-                buffer = replace(stmt.buffer, scope="global")
-                inner = replace_buffers(stmt.body, {stmt.buffer: buffer})
-                result.append(Allocate(buffer, divide_into_launches(inner, scope, launch)))
-            elif isinstance(stmt, For) and stmt.kind is not LoopKind.THREAD and _needs_grid(stmt):
-                if not host_can_evaluate(stmt.start, stmt.stop):
-                    raise ScheduleError(
-                        f"loop {stmt.name} holds launches, so its bounds must be formulas of the sizes", stmt.span
-                    )
-                result.append(replace(serial(stmt), body=divide_into_launches(stmt.body, scope.inside(stmt), launch)))
-            else:
-                result.append(launch((stmt,), scope))
+        result += (launch(run, scope),) if is_small else (_launches(stmt, scope, launch) for stmt in run)
     return tuple(result)
+
+
+def _launches(stmt: Stmt, scope: Scope, launch: Callable[[Body, Scope], Stmt]) -> Stmt:
+    if isinstance(stmt, For) and stmt.kind is not LoopKind.THREAD and _needs_grid(stmt):
+        if not host_can_evaluate(stmt.start, stmt.stop):
+            raise ScheduleError(
+                f"loop {stmt.name} holds launches, so its bounds must be formulas of the sizes", stmt.span
+            )
+        return replace(serial(stmt), body=divide_into_launches(stmt.body, scope.inside(stmt), launch))
+    return launch((stmt,), scope)
 
 
 def is_host_check(check: Stmt) -> bool:

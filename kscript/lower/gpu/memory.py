@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import prod
 
 from kscript.arith.convert import to_expr, to_poly
-from kscript.errors import KernelError, ScheduleError
+from kscript.errors import KernelError
 from kscript.ir.build import ZERO
 from kscript.ir.launches import BLOCK_AXES, host_can_evaluate
 from kscript.ir.nodes import Allocate, Binary, Block, Body, Buffer, Expr, For, Reduce, Stmt
@@ -111,7 +111,7 @@ def _moved(allocation: Allocate, scope: str, copies: frozenset[str], threads: Th
 def _in_scratch(allocation: Allocate, copies: frozenset[str], scope: Scope, threads: Threads) -> Body:
     """Global memory, with room for the largest that the buffer gets in each block or thread."""
     buffer = allocation.buffer
-    moving = [loop.var for loop in scope.loops[len(threads.scope.loops) - len(threads.loops) :]]
+    moving = [loop.var for loop in scope.loops[len(threads.scope.loops) - len(threads.loops) - len(threads.outer) :]]
     shape: list[Expr] = []
     for extent in buffer.shape:
         widest = scope.context.upper(to_poly(extent), moving)
@@ -125,7 +125,8 @@ def _in_scratch(allocation: Allocate, copies: frozenset[str], scope: Scope, thre
             raise KernelError(f"on a GPU the size of the temporary {buffer.name} cannot depend on data", hint=hint)
         shape.append(to_expr(widest) if widest.constant else Binary("max", to_expr(widest), ZERO))
     sized = replace(buffer, shape=tuple(shape), scope="global")
-    places = threads.places(frozenset(BLOCK_AXES) & threads.loops.keys()) + threads.places(copies)
+    places: list[tuple[Expr, Expr]] = [(loop.var, loop.stop) for loop in threads.outer]
+    places += threads.places(frozenset(BLOCK_AXES) & threads.loops.keys()) + threads.places(copies)
     scratch, body = with_leading_axes(replace_buffers(allocation.body, {buffer: sized}), sized, places)
     threads.copies[scratch] = copies
     threads.scratch.append(scratch)

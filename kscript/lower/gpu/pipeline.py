@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+from kscript.analysis.inits import hoist_inits
 from kscript.analysis.races import dependent_loops
 from kscript.errors import KernelError, ScheduleError
 from kscript.ir.launches import launch_at, shared_bytes_of
@@ -23,7 +24,7 @@ from kscript.lower.frame import Frame
 from kscript.lower.gpu.asynchronous import pipeline_loops
 from kscript.lower.gpu.barriers import insert_barriers
 from kscript.lower.gpu.finishing import choose_instructions, shape_loops
-from kscript.lower.gpu.grid import check_blocks_are_independent, launch_inits_first
+from kscript.lower.gpu.grid import check_blocks_are_independent, launch_inits_first, unfuse_blocks
 from kscript.lower.gpu.host import bind_parallel_loops, divide_into_launches, is_host_check
 from kscript.lower.gpu.leaves import leaf, open_blocks, tidy
 from kscript.lower.gpu.memory import place_temporaries
@@ -32,7 +33,7 @@ from kscript.lower.gpu.padding import pad_tiles
 from kscript.lower.gpu.reductions import gather_reductions
 from kscript.lower.gpu.sharing import share_tiles
 from kscript.lower.gpu.tensorize import fence_tiles, tensorize_loops
-from kscript.lower.gpu.threads import bind_axes, find_threads
+from kscript.lower.gpu.threads import bind_axes, find_threads, is_higher_digit
 from kscript.lower.gpu.uniform import even_out_loops, for_every_thread
 from kscript.lower.gpu.virtual import interleave_virtual_threads
 from kscript.lower.gpu.wide import widen_accesses
@@ -47,8 +48,9 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
     """`may_alias` are the parameters that may be the same array as another."""
     with deep_recursion():
         _refuse_containers(function)
-        frame = Frame.of(launch_inits_first(function), may_alias)
-        check_blocks_are_independent(frame.function)
+        function = launch_inits_first(function)
+        check_blocks_are_independent(hoist_inits(function))
+        frame = Frame.of(unfuse_blocks(function), may_alias)
         has_tiles = any(buffer.scope == "shared" for buffer in frame.function.temporaries)
         ordered = dependent_loops(frame.function, LoopKind.THREAD, exact=False) if has_tiles else set()
 
@@ -76,7 +78,7 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
 
 
 def _launch(body: Body, scope: Scope, target: Target, ordered: Collection[Var], may_alias: frozenset[Buffer]) -> Stmt:
-    threads = find_threads(body, scope)
+    threads, body = find_threads(body, scope)
     body = tidy(even_out_loops(bind_axes(body, threads), threads), threads.scope)
     body = interleave_virtual_threads(tensorize_loops(pad_tiles(body, threads), threads, target, ordered))
     body = tidy(share_tiles(body, threads, ordered), threads.scope)
@@ -96,7 +98,7 @@ def _refuse_containers(function: Function) -> None:
 
 def _check_shared_memory(body: Body, target: Target) -> None:
     for loop in find(For, body):
-        if loop.thread_axis == "blockIdx.x":
+        if loop.thread_axis == "blockIdx.x" and not is_higher_digit(loop):
             buffers = {each.buffer for each in find(Allocate, launch_at(loop).body) if each.buffer.scope == "shared"}
             sizes = sorted(((shared_bytes_of(buffer), buffer.name) for buffer in buffers), reverse=True)
             if (total := sum(size for size, _ in sizes)) > target.shared_bytes:

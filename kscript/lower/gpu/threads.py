@@ -22,11 +22,13 @@ class Threads:
     """A *marker* is a loop over the whole of a thread axis, with that axis's variable. Its iterations do not race.
 
     `copies` says along which axes threads have their own cells of a buffer; with all of them it is private.
+    `outer` are the loops that blockIdx.x runs too, as its higher digits.
     `scratch` are the buffers that the host is to allocate, and `synchronised` those whose barriers are in place.
     """
 
     loops: dict[str, For]
     scope: Scope
+    outer: tuple[For, ...] = ()
     copies: dict[Buffer, frozenset[str]] = field(default_factory=dict)
     scratch: list[Buffer] = field(default_factory=list)
     synchronised: set[Buffer] = field(default_factory=set)
@@ -74,12 +76,18 @@ class Threads:
         return guarded(substitute(loop.body, {loop.var: value}), guard)
 
     def launch(self, body: Body) -> Stmt:
-        for loop in reversed(self.loops.values()):
+        for loop in reversed((*self.outer, *self.loops.values())):
             body = (replace(loop, body=body),)
         stmt = body[0]
         for buffer in self.scratch:
             stmt = Allocate(buffer, (stmt,))
         return stmt
+
+
+def is_higher_digit(loop: For) -> bool:
+    """Whether the loop and the one that it holds alone share blockIdx.x."""
+    inner = loop.body[0]
+    return len(loop.body) == 1 and isinstance(inner, For) and loop.thread_axis == inner.thread_axis == "blockIdx.x"
 
 
 def _widest(loop: For, path: Path, scope: Scope) -> Poly:
@@ -99,7 +107,11 @@ def _widest(loop: For, path: Path, scope: Scope) -> Poly:
     return widest
 
 
-def find_threads(body: Body, scope: Scope) -> Threads:
+def find_threads(body: Body, scope: Scope) -> tuple[Threads, Body]:
+    """Also gives the body without the loops that are `outer`."""
+    outer: list[For] = []
+    while len(body) == 1 and isinstance(body[0], For) and is_higher_digit(body[0]):
+        outer, body, scope = [*outer, body[0]], body[0].body, scope.inside(body[0])
     extents: dict[str, Poly] = {}
     seen: set[For] = set()
     for _, path in leaves(body):
@@ -120,11 +132,11 @@ def find_threads(body: Body, scope: Scope) -> Threads:
             stop = Const(max(stop.value, 0)) if isinstance(stop, Const) else stop
             loops[axis] = For(Var(axis.replace("Idx.", "_")), ZERO, stop, (), LoopKind.THREAD, axis)
             scope = scope.inside(loops[axis])
-    threads = Threads(loops, scope)
+    threads = Threads(loops, scope, tuple(outer))
     if prod(counts := [threads.extent(axis) for axis in THREAD_AXES]) > MOST_THREADS:
         shape = " x ".join(map(str, counts))
         raise ScheduleError(f"a block would have {shape} = {prod(counts)} threads, and a GPU allows {MOST_THREADS}")
-    return threads
+    return threads, body
 
 
 def bind_axes(body: Body, threads: Threads, taken: frozenset[str] = frozenset()) -> Body:
