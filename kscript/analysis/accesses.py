@@ -23,6 +23,10 @@ class Access:
     bind: ExprMap
 
     @cached_property
+    def unmarked(self) -> "Access":
+        return self if self.site.unmarked is self.site else accesses(self.site.unmarked)[self.number]
+
+    @cached_property
     def path(self) -> Path:
         """The loops around the block, and then the block's own."""
         path, context = self.site.path, self.site.context
@@ -33,6 +37,8 @@ class Access:
 
     @cached_property
     def context(self) -> Context:
+        if self.unmarked is not self:
+            return self.unmarked.context
         context = self.path[-1].context if self.touch.place.loops else self.site.context
         for condition in self.touch.place.conditions:
             context = context.assuming(self.bind(condition))
@@ -40,6 +46,8 @@ class Access:
 
     @cached_property
     def indices(self) -> tuple[Poly, ...]:
+        if self.unmarked is not self:
+            return self.unmarked.indices
         indices = [to_poly(self.bind(unchecked(index))) for index in self.touch.indices]
         for level in reversed(self.path):
             if units := {var: start for var, (start, stop) in level.ranges.items() if (stop - start).constant == 1}:
@@ -78,6 +86,12 @@ def uses_by_buffer(function: Function) -> dict[Buffer, Uses]:
         for access in accesses(site):
             found.setdefault(access.touch.buffer, []).append(access)
     return {buffer: tuple(uses) for buffer, uses in found.items()}
+
+
+def changed_uses(function: Function, known: Function | None) -> list[Uses]:
+    """Of the buffers that are not used in just the same way in `known`."""
+    same = uses_by_buffer(known) if known else {}
+    return [uses for buffer, uses in uses_by_buffer(function).items() if uses != same.get(buffer)]
 
 
 def writes(uses: Uses) -> list[Access]:

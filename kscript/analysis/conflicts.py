@@ -1,10 +1,9 @@
 """When two accesses touch one cell: quickly by the digits of their indices, or else exactly by isl."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 from kscript.analysis.accesses import Access
-from kscript.analysis.sites import CACHE_SIZE, shared_depth, variables_of
+from kscript.analysis.sites import shared_depth, variables_of, whatever_the_marks
 from kscript.arith.convert import to_expr
 from kscript.arith.poly import Poly
 from kscript.arith.sets import Point, System
@@ -27,7 +26,7 @@ def _is_same(var: Poly, value: Poly, access: Access) -> bool:
     return value == var or access.context.proves(value - var, var - value)
 
 
-@lru_cache(4 * CACHE_SIZE)
+@whatever_the_marks
 def free_loops(first: Access, second: Access, depth: int) -> tuple[Var, ...] | None:
     """The shared loops below `depth` in which two executions that touch one cell may differ; None if they never do.
 

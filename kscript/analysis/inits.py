@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import lru_cache
 
-from kscript.analysis.sites import CACHE_SIZE, Site, Unproved, feeding, nest_sites, root_context, site_of
+from kscript.analysis.sites import CACHE_SIZE, Level, Site, Unproved, feeding, nest_sites, root_context, site_of
 from kscript.arith.convert import to_expr
 from kscript.arith.intervals import Context
 from kscript.ir.nodes import Block, Body, Expr, For, Function, Stmt, Unravel, Var
@@ -60,8 +60,20 @@ def init_nest(site: Site, depth: int) -> Stmt:
 def _parts(site: Site) -> tuple[Var | Block, Stmt, Block]:
     """What the init goes before, the init, and the block without it."""
     depth = init_depth(site)
+    if site.unmarked is not site:  # The same init under new marks needs no new proofs.
+        anchor, init, update = _parts(site.unmarked)
+        return anchor, _with_marks(init, {f"{level.var.name}_init": level for level in site.path[depth:]}), update
     anchor = site.path[depth].var if depth < len(site.path) else site.block
     return anchor, init_nest(site, depth), replace(site.block, init=())
+
+
+def _with_marks(init: Stmt, levels: dict[str, Level]) -> Stmt:
+    if not isinstance(init, (For, Unravel)):
+        return init
+    init = replace(init, body=(_with_marks(init.body[0], levels),))
+    if isinstance(init, For) and (level := levels.get(init.name)):
+        return replace(init, kind=level.kind, thread_axis=level.thread_axis)
+    return init
 
 
 @lru_cache(CACHE_SIZE)

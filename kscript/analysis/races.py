@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from kscript.analysis.accesses import Access, Uses, commute, conflicting_pairs, uses_by_buffer
+from kscript.analysis.accesses import Access, Uses, changed_uses, commute, conflicting_pairs, uses_by_buffer
 from kscript.analysis.conflicts import add_conflict, describe, free_loops, precedes
-from kscript.analysis.sites import CACHE_SIZE, Level, Unproved, feeding, shared_depth
+from kscript.analysis.sites import CACHE_SIZE, Level, Unproved, feeding, shared_depth, whatever_the_marks
 from kscript.analysis.storage import sharing_depth
 from kscript.arith.poly import Poly
 from kscript.arith.sets import System, Undecided
@@ -39,7 +39,7 @@ def _is_cross_thread(first: Access, second: Access, level: Level) -> bool:
     return level.var not in feeding(first.path, bindings) and can_be_gathered(update, block.body)
 
 
-@lru_cache(CACHE_SIZE)
+@whatever_the_marks
 def _conflict(first: Access, second: Access, depth: int, exact: bool) -> Unproved | None:
     """Why two iterations of the loop at `depth` may touch one cell."""
     loop = first.path[depth].var
@@ -77,11 +77,11 @@ def _races_on(uses: Uses, home: int) -> tuple[Race, ...]:
     return tuple(found.values())
 
 
-def races(function: Function) -> list[Race]:
-    """The function's inits must be hoisted."""
+def races(function: Function, known: Function | None = None) -> list[Race]:
+    """Those that `known` does not have too. Inits must be hoisted."""
     return [
         race
-        for uses in uses_by_buffer(function).values()
+        for uses in changed_uses(function, known)
         if any(level.kind in CONCURRENT for use in uses if use.touch.writes for level in use.path)
         for race in _races_on(uses, sharing_depth(function, uses))
     ]

@@ -1,19 +1,21 @@
 """Changes to a blocked kernel as a whole."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 
+from kscript.analysis.sites import CACHE_SIZE
 from kscript.ir.dtypes import INT64
 from kscript.ir.evaluate import evaluate
 from kscript.ir.nodes import Binary, Block, Body, Buffer, Compare, Const, Expr, For, Function, Stmt, Unary, Unravel, Var
 from kscript.ir.scalars import convert_number
 from kscript.ir.traverse import (
+    bodies,
     bottom_up,
     operands,
     replace_buffers,
     rewrite_expressions,
     rewrite_statements,
-    statements,
     substitute,
     substitution,
     variables,
@@ -40,10 +42,25 @@ def replace_blocks(function: Function, blocks: Mapping[Block, Stmt | Body | None
     return replace(function, body=map_blocks(function.body, lambda block, _: blocks.get(block, block)))
 
 
+@lru_cache(CACHE_SIZE)
+def _outline(stmt: Stmt) -> tuple[For | Unravel | Block, ...]:
+    inner = tuple(each for body in bodies(stmt) for child in body for each in _outline(child))
+    return (stmt, *inner) if isinstance(stmt, (For, Unravel, Block)) else inner
+
+
+def blocks_in(body: Iterable[Stmt]) -> list[Block]:
+    """In source order. Unlike `find`, this remembers the statements that a step leaves alone."""
+    return [each for stmt in body for each in _outline(stmt) if isinstance(each, Block)]
+
+
+def loops_in(body: Iterable[Stmt]) -> list[For]:
+    return [each for stmt in body for each in _outline(stmt) if isinstance(each, For)]
+
+
 def loop_variables(body: Body) -> list[Var]:
     """Of the loops at any depth and the parts of fused ones, in source order."""
-    headers = (stmt for stmt in statements(body) if isinstance(stmt, (For, Unravel)))
-    return [var for stmt in headers for var in ((stmt.var,) if isinstance(stmt, For) else stmt.parts)]
+    headers = (each for stmt in body for each in _outline(stmt) if not isinstance(each, Block))
+    return [var for each in headers for var in ((each.var,) if isinstance(each, For) else each.parts)]
 
 
 def rename_loops(body: Body, renamed: Mapping[Var, Var]) -> Body:

@@ -3,9 +3,10 @@
 Everything here is cached by identity, so after a step only the nests that it touched are analysed again.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, wraps
+from typing import ParamSpec, TypeVar
 
 from kscript.arith.convert import to_poly
 from kscript.arith.intervals import Context
@@ -16,6 +17,8 @@ from kscript.ir.nodes import Assert, Axis, Block, Expr, For, Function, LoopKind,
 CACHE_SIZE = 1024
 
 Range = tuple[Poly, Poly]
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class Unproved(Error):
@@ -31,6 +34,7 @@ class Level:
     kind: LoopKind = LoopKind.SERIAL
     index: Poly | None = None
     thread_axis: str = ""
+    serial: "Level | None" = None  # the same loop without its mark
 
     @property
     def var(self) -> Var:
@@ -54,8 +58,11 @@ def row_major(ranges: Iterable[tuple[Var, Range]]) -> Poly:
 
 @lru_cache(CACHE_SIZE)
 def loop_level(outer: Context, var: Var, start: Expr, stop: Expr, kind: LoopKind, thread_axis: str = "") -> Level:
+    if kind is not LoopKind.SERIAL:
+        serial = loop_level(outer, var, start, stop, LoopKind.SERIAL, "")
+        return replace(serial, kind=kind, thread_axis=thread_axis, serial=serial)
     bounds = to_poly(start), to_poly(stop)
-    return Level({var: bounds}, outer.with_range(var, *bounds), kind, None, thread_axis)
+    return Level({var: bounds}, outer.with_range(var, *bounds))
 
 
 @lru_cache(CACHE_SIZE)
@@ -85,8 +92,15 @@ class Site:
         return self.path[depth - 1].context if depth else self.root
 
     @cached_property
+    def unmarked(self) -> "Site":
+        path = tuple(level.serial or level for level in self.path)
+        return self if path == self.path else site_of(self.block, path, self.root)
+
+    @cached_property
     def context(self) -> Context:
         """What holds wherever the block runs."""
+        if self.unmarked is not self:
+            return self.unmarked.context
         context = self.context_at(len(self.path))
         for condition in self.block.guard:
             context = context.assuming(condition)
@@ -121,6 +135,17 @@ def _domain(bounds: tuple[tuple[Var, Expr, Expr], ...], body: tuple[Stmt, ...], 
 site_of = lru_cache(CACHE_SIZE)(Site)
 
 
+def whatever_the_marks(analysis: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Cache an analysis of sites or accesses that does not care which loops are parallel, vectorized or unrolled."""
+    cached = lru_cache(2 * CACHE_SIZE)(analysis)
+
+    @wraps(analysis)
+    def lookup(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        return cached(*[getattr(argument, "unmarked", argument) for argument in args])
+
+    return lookup
+
+
 @lru_cache(CACHE_SIZE)
 def root_context(requires: tuple[Assert, ...]) -> Context:
     context = Context()
@@ -129,25 +154,29 @@ def root_context(requires: tuple[Assert, ...]) -> Context:
     return context
 
 
-def _walk(stmt: Stmt, path: Path, root: Context) -> Iterator[Site]:
+@lru_cache(CACHE_SIZE)
+def _walk(stmt: Stmt, path: Path, root: Context) -> tuple[Site, ...]:
     if isinstance(stmt, Block):
-        yield site_of(stmt, path, root)
-        return
+        return (site_of(stmt, path, root),)
     assert isinstance(stmt, (For, Unravel))
     inner = (*path, level_of(stmt, path[-1].context if path else root))
-    for child in stmt.body:
-        yield from _walk(child, inner, root)
+    return tuple(site for child in stmt.body for site in _walk(child, inner, root))
 
 
-@lru_cache(CACHE_SIZE)
 def nest_sites(nest: Stmt, root: Context) -> tuple[Site, ...]:
-    return tuple(_walk(nest, (), root))
+    return _walk(nest, (), root)
 
 
-def sites(function: Function) -> list[Site]:
+@lru_cache(8)
+def sites(function: Function) -> tuple[Site, ...]:
     """In source order."""
     root = root_context(function.requires)
-    return [site for nest in function.body for site in nest_sites(nest, root)]
+    return tuple(site for nest in function.body for site in nest_sites(nest, root))
+
+
+def changed_sites(function: Function, known: Function | None) -> list[Site]:
+    same = set(sites(known) if known else ())
+    return [site for site in sites(function) if site not in same]
 
 
 def shared_depth(paths: Sequence[Path]) -> int:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from kscript.analysis.accesses import Access, Uses, reads, uses_by_buffer, writes
 from kscript.analysis.conflicts import free_loops
 from kscript.analysis.regions import extremes, hull
-from kscript.analysis.sites import CACHE_SIZE, shared_depth, variables_of
+from kscript.analysis.sites import CACHE_SIZE, shared_depth, variables_of, whatever_the_marks
 from kscript.analysis.tiles import instances, is_whole
 from kscript.arith.convert import to_expr, to_poly
 from kscript.arith.poly import Poly
@@ -22,7 +22,7 @@ def writer_axes(write: Access, cell: tuple[Poly, ...]) -> dict[Var, Poly]:
     return solve(zip(own.indices, cell, strict=True), variables_of(own.path), own.context, tidy=rejoin)
 
 
-@lru_cache(4 * CACHE_SIZE)
+@whatever_the_marks
 def supplies(write: Access, read: Access, depth: int) -> bool:
     """Whether each instance of `write` to a cell that `read` reads runs, once, in the same iteration at `depth`."""
     facts = instances(write.site, depth)

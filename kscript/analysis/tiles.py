@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import permutations
 
-from kscript.analysis.sites import CACHE_SIZE, Range, Site, row_major, variables_of
+from kscript.analysis.sites import Range, Site, row_major, variables_of, whatever_the_marks
 from kscript.arith.convert import to_facts
 from kscript.arith.intervals import Context
 from kscript.arith.poly import Poly, product
@@ -132,7 +131,7 @@ class Tile:
             pass
 
 
-@lru_cache(CACHE_SIZE)
+@whatever_the_marks
 def tile_of(site: Site, depth: int) -> Tile:
     inner = site.path[depth:]
     tile = Tile(site.context_at(depth), {v: r for level in inner for v, r in level.ranges.items()}, site.bindings)
@@ -144,7 +143,7 @@ def tile_of(site: Site, depth: int) -> Tile:
     return tile
 
 
-@lru_cache(CACHE_SIZE)
+@whatever_the_marks
 def instances(site: Site, depth: int) -> tuple[Poly, ...] | None:
     """Facts over the axes and outer loops that hold for just the instances that run; None unless each runs once."""
     tile = tile_of(site, depth)
@@ -159,7 +158,7 @@ def instances(site: Site, depth: int) -> tuple[Poly, ...] | None:
     return tuple(dict.fromkeys(fact for fact in (rejoin(fact.substitute(values)) for fact in facts) if fact.terms))
 
 
-@lru_cache(CACHE_SIZE)
+@whatever_the_marks
 def is_whole(site: Site) -> bool:
     """Whether every instance of the block runs exactly once."""
     facts = instances(site, 0)
@@ -167,7 +166,7 @@ def is_whole(site: Site) -> bool:
     return facts is not None and all(context.proves(simplify(fact, context)) for fact in facts)
 
 
-@lru_cache(CACHE_SIZE)
+@whatever_the_marks
 def stays_in_domain(site: Site) -> bool:
     """Whether the bindings only ever name instances of the block."""
 
@@ -182,7 +181,7 @@ def stays_in_domain(site: Site) -> bool:
     return holds(tile.context(), tile.bindings) or holds(site.context, site.bindings)
 
 
-@lru_cache(CACHE_SIZE)
+@whatever_the_marks
 def loop_values(site: Site) -> dict[Var, Poly]:
     """The loops around the block as functions of its axes, as far as these determine them."""
     equations = [(binding, Poly.of(axis)) for axis, binding in site.bindings.items()]

@@ -2,12 +2,12 @@
 
 from math import prod
 
-from kscript.analysis.accesses import Uses, uses_by_buffer, writes
+from kscript.analysis.accesses import Uses, changed_uses, uses_by_buffer, writes
 from kscript.analysis.bounds import size_conditions
 from kscript.analysis.inits import hoist_inits
 from kscript.analysis.order import check_order
 from kscript.analysis.races import races
-from kscript.analysis.sites import Path, Unproved, sites
+from kscript.analysis.sites import Path, Unproved, changed_sites
 from kscript.analysis.storage import home_depth, is_stored_once, sharing_depth
 from kscript.analysis.tiles import instances, is_whole, stays_in_domain
 from kscript.ir.limits import MAX_STATEMENT_DEPTH, MAX_UNROLLED_COPIES
@@ -22,12 +22,12 @@ def validate(before: Function, after: Function, moves: bool = True) -> None:
     keeps every turn, and answers itself for what it does to the bodies.
     """
     before, after = hoist_inits(before), hoist_inits(after)
-    check_nesting(after)
+    check_nesting(after, before)
     check_bounds(before, after)
-    check_coverage(after)
+    check_coverage(after, before)
     if moves:
         check_orders(before, after)
-    check_races(after)
+    check_races(after, before)
 
 
 def _check_path(path: Path) -> None:
@@ -45,16 +45,19 @@ def _check_path(path: Path) -> None:
                 raise Unproved(f"parallel loop {inner.var.name} would be inside vectorized loop {outer.var.name}")
 
 
-def check_nesting(function: Function) -> None:
-    for path in {access.path for uses in uses_by_buffer(function).values() for access in writes(uses)}:
+def check_nesting(function: Function, known: Function | None = None) -> None:
+    for path in {access.path for uses in changed_uses(function, known) for access in writes(uses)}:
         _check_path(path)
 
 
 def check_bounds(before: Function, after: Function) -> None:
     """Only instances of the blocks run, and a call is refused at the same sizes."""
-    for site in sites(after):
+    added = changed_sites(after, before)
+    for site in added:
         if not stays_in_domain(site):
             raise Unproved(f'block "{site.block.name}" could run outside the range of its axes', site.block.span)
+    if {site.domain for site in added} == {site.domain for site in changed_sites(before, after)}:
+        return
     old, new = size_conditions(before), size_conditions(after)
     for changed, effect in ((old.keys() - new.keys(), "no longer"), (new.keys() - old.keys(), "now")):
         for key in changed:
@@ -81,11 +84,11 @@ def _check_produced(function: Function, uses: Uses) -> None:
     raise Unproved(problem, partial.touch.span)
 
 
-def check_coverage(function: Function) -> None:
+def check_coverage(function: Function, known: Function | None = None) -> None:
     """Every result is produced exactly once, and every temporary before it is read."""
-    for uses in uses_by_buffer(function).values():
+    for uses in changed_uses(function, known):
         _check_produced(function, uses)
-    for site in sites(function):
+    for site in changed_sites(function, known):
         if not is_whole(site) and find(Assert, site.block.body):
             raise Unproved(f'block "{site.block.name}" might skip its assert', site.block.span)
 
@@ -100,6 +103,6 @@ def check_orders(before: Function, after: Function) -> None:
             check_order(old, uses, (depths[0], depths[1]))
 
 
-def check_races(function: Function) -> None:
-    for race in races(function):
+def check_races(function: Function, known: Function | None = None) -> None:
+    for race in races(function, known):
         raise Unproved(race.reason.message, *race.reason.spans, hint=f"Loop {race.loop.name} runs concurrently.")

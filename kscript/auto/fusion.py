@@ -5,12 +5,12 @@ from itertools import takewhile
 
 from kscript.analysis.accesses import Access, accesses, reads, uses_by_buffer
 from kscript.analysis.inits import hoist_inits
+from kscript.analysis.rewrite import blocks_in
 from kscript.analysis.sites import Site, shared_depth, sites
 from kscript.auto.nest import Nest, extent_of, is_box, names
 from kscript.auto.patterns import mentions, operations
 from kscript.auto.planner import Planner
 from kscript.ir.nodes import Block, For, Function, LoopKind
-from kscript.ir.traverse import find
 from kscript.schedule.handles import outputs
 
 _RECOMPUTED_OPERATIONS = 24  # what a cell may cost its consumers, in all, before keeping it is cheaper
@@ -126,7 +126,7 @@ def _pipeline(function: Function, consumer: Nest) -> list[Block]:
     served = {site.block.name for site in consumer.sites}
     stages = []
     for stmt in reversed(function.body[: function.body.index(consumer.loop)]):
-        blocks = find(Block, [stmt])
+        blocks = blocks_in([stmt])
         if isinstance(stmt, For) and len(blocks) == 1 and _is_map(function, blocks[0]):
             uses = uses_by_buffer(hoist_inits(function))[outputs(function, blocks[0])[0]]
             readers = [use for use in uses if use.site.block.name != blocks[0].name]

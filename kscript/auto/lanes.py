@@ -9,14 +9,15 @@ from kscript.analysis.touches import touches
 from kscript.arith.convert import to_poly
 from kscript.arith.poly import Atom, Poly, product
 from kscript.auto.nest import Nest, extent_of, is_box, names, volume
-from kscript.auto.patterns import SCATTERED, distance, is_contiguous, lane_cost, mentions, step
+from kscript.auto.patterns import SCATTERED, distance, is_contiguous, is_window, lane_cost, mentions, step
 from kscript.auto.planner import TASK_OPERATIONS, Planner
-from kscript.ir.nodes import Block, For, Load, Reduce, Store, While
+from kscript.ir.nodes import Block, For, Function, Load, Reduce, Store, While
 from kscript.ir.traverse import all_expressions, find, operands
+from kscript.schedule.handles import outputs
 
 _UNROLLED_OPERATIONS = 200
-_TRANSPOSE_BLOCK = 64
 _LIGHT_OPERATIONS = 4
+_ROWS_PER_TASK = 16
 
 
 def by_stride(nest: Nest, loops: Sequence[For]) -> list[For]:
@@ -70,52 +71,12 @@ def is_worth_threads(nest: Nest) -> bool:
     return not is_known or nest.work() > 2 * TASK_OPERATIONS or bool(find(While, [nest.loop]))
 
 
-def stream_outputs(plan: Planner, nest: Nest, vector: For) -> None:
-    """Write past the cache where the arrays are too large for it, and nothing reads the results again."""
-    uses = uses_by_buffer(hoist_inits(nest.function))
-    buffers = dict.fromkeys(
-        access.touch.buffer for access in nest.arrays if access.touch.buffer in nest.function.arguments
-    )
-    size = sum((product([to_poly(n) for n in buffer.shape]) * buffer.dtype.bytes for buffer in buffers), Poly.of(0))
-    for site in nest.sites:
-        stores = [access for access in nest.arrays if access.site is site and access.touch.writes]
-        if len(stores) == 1 and (store := stores[0]).touch.buffer in buffers and len(uses[store.touch.buffer]) == 1:
-            place = store.touch.place
-            if step(store, vector.var) == 1 and place.certain and not (place.conditions or store.touch.reads):
-                if plan.knob(
-                    f"{site.block.name}.stream", plan.at_least(size, plan.target.cache_bytes[-1], False), (0, 1)
-                ):
-                    plan.sch.stream(site.block.name)
-
-
 def unroll_inside(plan: Planner, nest: Nest, outside: Sequence[For]) -> None:
     """Unroll short loops inside a vector loop, innermost first, while the code stays small."""
     for loop in reversed([loop for loop in nest.loops.values() if loop not in outside]):
         inner = plan.nest(loop.name) if any(site.depth_of(loop.var) for site in nest.sites) else None
         if inner and all(extent_of(each).constant is not None for each in inner.loops.values()):
             plan.unroll_if_short(loop.name, 16 if inner.work() <= _UNROLLED_OPERATIONS else 1)
-
-
-def run_across(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, threads: bool) -> None:
-    """Vectorize one of the independent outer `loops`, and share the others among threads."""
-    sch = plan.sch
-    order = [*(loop for loop in by_stride(nest, loops) if loop is not vector), vector]
-    if order != list(loops):
-        sch.reorder(*names(order))
-    unroll_inside(plan, nest, loops)
-    flat = flat_suffix(nest, order) if len(nest.loops) == len(loops) else [vector]
-    rows, lanes = order[: len(order) - len(flat)], sch.fuse(*names(flat)) if len(flat) > 1 else vector.name
-    tasks = names(rows)
-    threads = threads and is_worth_threads(nest)
-    if threads and not (rows and plan.has_tasks(volume(rows))):
-        chunks, lanes = sch.split(lanes, _chunk(plan, nest, loops))
-        tasks.append(chunks)
-    if _gains_from_lanes(nest, vector):
-        sch.vectorize(lanes)
-        if threads:
-            stream_outputs(plan, nest, vector)
-    if threads:
-        plan.spread(tasks)
 
 
 def _gains_from_lanes(nest: Nest, vector: For) -> bool:
@@ -133,14 +94,76 @@ def crossing_loop(nest: Nest, loops: Sequence[For], vector: For) -> For | None:
     return next((loop for loop in along if loop is not vector), None) if is_box(loops) else None
 
 
-def transpose(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, crossing: For, threads: bool) -> None:
-    """Square tiles that are turned in registers, inside blocks that use whole cache lines of both arrays."""
-    sch, side = plan.sch, min(plan.lanes(nest.element_bytes), 16)
-    size = plan.knob(f"{nest.sites[0].block.name}.block", _TRANSPOSE_BLOCK, (16, 32, 128, 256))
-    others = names(loop for loop in by_stride(nest, loops) if loop not in (vector, crossing))
-    rows, columns = (sch.split(loop.name, [None, max(size // side, 1), side]) for loop in (crossing, vector))
-    sch.reorder(*others, rows[0], columns[0], rows[1], columns[1], rows[2], columns[2])
-    sch.unroll(rows[2])
-    sch.vectorize(columns[2])
-    if threads and is_worth_threads(nest):
-        plan.spread([*others, rows[0], columns[0]])
+def best_lanes(nest: Nest, loops: Sequence[For]) -> For:
+    """The loop to run across a vector: the cheapest for memory, unless it is too short to fill one."""
+
+    movable = [loop for n, loop in enumerate(loops) if is_box(loops[n:]) or loop is loops[-1]]
+    written = {
+        loop for loop in loops for access in nest.arrays if access.touch.writes and is_contiguous(access, loop.var)
+    }
+    return min(reversed(movable), key=lambda loop: (cost_across(nest, loop), loop not in written))
+
+
+def cost_across(nest: Nest, loop: For) -> float:
+    """The cost of the nest with `loop` across the lanes."""
+    extent = extent_of(loop).constant
+    filled = 1.0 if extent is None else min(max(extent, 1) / SCATTERED, 1.0)
+    return (nest.lane_cost(loop) + nest.work() / 2) / filled
+
+
+def _outgrows_cache(plan: Planner, function: Function) -> bool:
+    sizes = (product([to_poly(n) for n in buffer.shape]) * buffer.dtype.bytes for buffer in function.arguments)
+    return plan.at_least(sum(sizes, Poly.of(0)), plan.target.cache_bytes[-1], usually=False)
+
+
+def stream_outputs(plan: Planner, nest: Nest, vector: For) -> None:
+    """Write past the cache where the arrays are too large for it, and nothing reads the results again."""
+    uses = uses_by_buffer(hoist_inits(nest.function))
+    for store in nest.arrays:
+        touch, block = store.touch, store.site.block
+        is_final = touch.writes and touch.buffer in nest.function.arguments and len(uses[touch.buffer]) == 1
+        is_dense = step(store, vector.var) == 1 and touch.place.certain and not touch.place.conditions
+        if is_final and is_dense and not touch.reads and outputs(nest.function, block) == [touch.buffer]:
+            if plan.knob(f"{block.name}.stream", _outgrows_cache(plan, nest.function), (0, 1)):
+                plan.sch.stream(block.name)
+
+
+def _shares_loads(nest: Nest, rows: For) -> bool:
+    """Whether neighbouring rows read some of the same cells, as a stencil's do."""
+    for buffer in dict.fromkeys(access.touch.buffer for access in nest.arrays if not access.touch.writes):
+        reads = [access for access in nest.arrays if access.touch.buffer is buffer]
+        moving = {index for access in reads for index in access.indices if rows.var in index.variables}
+        if len(moving) > 1 or any(map(is_window, moving)):
+            return True
+    return False
+
+
+def run_across(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, threads: bool) -> None:
+    """Vectorize one of the independent outer `loops`, and share the others among threads."""
+    sch, name = plan.sch, nest.sites[0].block.name
+    order = [*(loop for loop in by_stride(nest, loops) if loop is not vector), vector]
+    if order != list(loops):
+        sch.reorder(*names(order))
+    unroll_inside(plan, nest, loops)
+    inner = [loop for loop in nest.loops.values() if loop not in loops]
+    flat = [vector] if inner else flat_suffix(nest, order)
+    rows, lanes = order[: len(order) - len(flat)], sch.fuse(*names(flat)) if len(flat) > 1 else vector.name
+    tasks = names(rows)
+    threads = threads and is_worth_threads(nest)
+    if threads and not (rows and plan.has_tasks(volume(rows) // (_ROWS_PER_TASK if rows[1:] else 1))):
+        chunks, lanes = sch.split(lanes, _chunk(plan, nest, loops))
+        tasks.append(chunks)
+    elif rows and is_box(order):
+        is_stencil = _shares_loads(nest, rows[-1]) and len(nest.children) < 2 and not any(map(nest.is_ordered, inner))
+        if is_stencil and (jam := plan.knob(f"{name}.jam", 2 if inner else 1, (1, 2, 3, 4))) > 1:
+            tasks[-1], row = sch.split(tasks[-1], jam)
+            sch.reorder(lanes, *names(inner), row)
+            sch.unroll(row)
+        if threads and len(rows) > 1:
+            # Finding a task's place in the fused loops takes divisions, which a short row would feel.
+            tasks[-1] = sch.split(tasks[-1], _ROWS_PER_TASK)[0]
+    if _gains_from_lanes(nest, vector):
+        sch.vectorize(lanes)
+        stream_outputs(plan, nest, vector)
+    if threads:
+        plan.spread(tasks)

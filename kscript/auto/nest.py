@@ -7,13 +7,14 @@ from math import prod
 from kscript.analysis.accesses import Access, accesses, commute, conflicting_pairs, uses_by_buffer
 from kscript.analysis.conflicts import free_loops
 from kscript.analysis.inits import hoist_inits
+from kscript.analysis.rewrite import loops_in
 from kscript.analysis.sites import Site, sites
 from kscript.analysis.storage import sharing_depth
 from kscript.arith.convert import to_poly
 from kscript.arith.poly import Poly, product
 from kscript.auto.patterns import USUAL_EXTENT, lane_cost, operations
 from kscript.ir.nodes import For, Function, Var
-from kscript.ir.traverse import find, variables
+from kscript.ir.traverse import variables
 
 
 def extent_of(loop: For) -> Poly:
@@ -38,14 +39,15 @@ class Nest:
 
     def __init__(self, function: Function, name: str) -> None:
         self.function = function
-        self.loop = next(loop for loop in find(For, function.body) if loop.name == name)
+        self.loop = next(loop for loop in loops_in(function.body) if loop.name == name)
         self.chain = [self.loop]
         while len(self.chain[-1].body) == 1 and isinstance(inner := self.chain[-1].body[0], For):
             self.chain.append(inner)
         self.children = [stmt for stmt in self.chain[-1].body if isinstance(stmt, For)]
-        self.loops = {loop.var: loop for loop in find(For, [self.loop])}
+        self.loops = {loop.var: loop for loop in loops_in([self.loop])}
         self.sites = [site for site in sites(function) if site.depth_of(self.loop.var)]
         self.depth = next(n for n, level in enumerate(self.sites[0].path) if level.var is self.loop.var)
+        self.outer_loops = sum(level.index is None for level in self.sites[0].path[: self.depth])
         self.accesses = [access for site in self.sites for access in accesses(site)]
         self.arrays = [access for access in self.accesses if not self._is_register(access)]
 

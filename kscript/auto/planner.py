@@ -1,19 +1,21 @@
 """What every rule works with: the schedule, the machine, and a few steps that all of them take."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from kscript.analysis.rewrite import blocks_in, loops_in
 from kscript.arith.poly import Poly
 from kscript.auto.choices import Choices
 from kscript.auto.nest import Nest, extent_of, is_box
 from kscript.errors import ScheduleError
-from kscript.ir.nodes import Block, For, LoopKind
-from kscript.ir.traverse import find
+from kscript.ir.nodes import For, LoopKind
 from kscript.schedule.scheduler import Scheduler
 from kscript.target import Target
 
 ENOUGH_TASKS = 8  # to keep a few threads evenly busy
 TASK_OPERATIONS = 8192  # the least work that is worth handing out as one piece
+
+Descend = Callable[[str, bool], None]  # schedules what is inside a loop, with or without threads
 
 
 class Planner:
@@ -28,13 +30,13 @@ class Planner:
         return Nest(self.sch.function, loop)
 
     def loop(self, name: str) -> For:
-        return next(loop for loop in find(For, self.sch.function.body) if loop.name == name)
+        return next(loop for loop in loops_in(self.sch.function.body) if loop.name == name)
 
     def loops_of(self, block: str) -> list[str]:
         return list(self.sch.get_loops(block))
 
     def blocks(self) -> list[str]:
-        return [block.name for block in find(Block, self.sch.function.body)]
+        return [block.name for block in blocks_in(self.sch.function.body)]
 
     def lanes(self, element_bytes: int) -> int:
         return self.target.vector_bytes // element_bytes
@@ -59,7 +61,7 @@ class Planner:
     def separate(self, block: str, depth: int) -> None:
         """Give a block its own copy of its loops from `depth` inwards."""
         loop = self.loops_of(block)[depth]
-        if len(find(Block, [self.loop(loop)])) > 1:
+        if len(blocks_in([self.loop(loop)])) > 1:
             self.sch.fission(block, loop)
 
     def spread(self, loops: Sequence[str]) -> None:

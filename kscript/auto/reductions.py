@@ -15,7 +15,7 @@ from kscript.auto.planner import ENOUGH_TASKS, TASK_OPERATIONS, Planner
 from kscript.ir.nodes import For
 from kscript.schedule.caches import total_type
 
-_LONG = 1 << 15
+LONG = 1 << 15
 _BLOCK_ELEMENTS = 1 << 13
 _BLOCK_ROWS = 128
 _STRIP_BYTES = 1 << 13
@@ -50,7 +50,7 @@ def _scatter(plan: Planner, nest: Nest, threads: bool) -> None:
     """A histogram: each task fills a table of its own, if the tables are small beside the input."""
     tables = {access.touch.buffer for access in nest.accesses if access.touch.update}
     cells = product([to_poly(length) for table in tables for length in table.shape])
-    if threads and plan.at_least(volume(nest.chain) - cells * (4 * ENOUGH_TASKS), _LONG):
+    if threads and plan.at_least(volume(nest.chain) - cells * (4 * ENOUGH_TASKS), LONG):
         with plan.all_or_nothing():
             parts, _ = plan.sch.split(nest.loop.name, [ENOUGH_TASKS, None])
             plan.sch.rfactor(parts, 0)
@@ -77,7 +77,7 @@ def reduce_along(plan: Planner, nest: Nest, threads: bool) -> str | None:
     if (
         wanted
         and is_box(loops)
-        and plan.at_least(volume(loops), max(8 * _LONG // max(per_step, 8), 2) if threads else _LONG, threads)
+        and plan.at_least(volume(loops), max(8 * LONG // max(per_step, 8), 2) if threads else LONG, threads)
     ):
         with plan.all_or_nothing():
             # The outermost loop that is long enough to be cut into blocks.

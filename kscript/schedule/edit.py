@@ -3,14 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from kscript.analysis.rewrite import Loops, fixed_names, loop_variables, map_blocks, rename_loops
+from kscript.analysis.rewrite import Loops, blocks_in, fixed_names, loop_variables, loops_in, map_blocks, rename_loops
 from kscript.analysis.sites import Site, Unproved, level_of, root_context, sites
 from kscript.arith.convert import to_expr, to_poly
 from kscript.arith.intervals import Context
 from kscript.ir.dtypes import INT64
 from kscript.ir.names import Names
 from kscript.ir.nodes import Block, Body, Buffer, Compare, Expr, For, Function, Stmt, Unravel, Var
-from kscript.ir.traverse import find, map_expressions, map_operands, rewrite_statements, substitution
+from kscript.ir.traverse import map_bodies, map_expressions, map_operands, substitution
 
 
 def path_to(kernel: Function, loop: For) -> Loops:
@@ -25,7 +25,7 @@ def path_to(kernel: Function, loop: For) -> Loops:
 
     if path := search(kernel.body, ()):
         return path
-    owner = next(block for block in find(Block, kernel.body) if loop in find(For, [block]))
+    owner = next(block for block in blocks_in(kernel.body) if loop in loops_in([block]))
     raise Unproved(
         f'loop {loop.name} is inside block "{owner.name}", whose statements stay as they are written',
         loop.span,
@@ -46,26 +46,34 @@ def site_for(kernel: Function, block: Block | str) -> Site:
 
 
 def replace_loop(kernel: Function, loop: For | Unravel, new: Stmt | Body) -> Function:
-    return replace(kernel, body=rewrite_statements(kernel.body, lambda stmt: new if stmt is loop else stmt))
+    return _edit_loop(kernel, loop.var if isinstance(loop, For) else loop.parts[0], lambda _: new)
+
+
+def _edit_loop(kernel: Function, var: Var, change: Callable[[For | Unravel], Stmt | Body]) -> Function:
+    def visit(body: Body) -> Body:
+        at = next((n for n, stmt in enumerate(body) if var in loop_variables((stmt,))), None)
+        if at is None:
+            return body
+        stmt = body[at]
+        if isinstance(stmt, (For, Unravel)) and loop_variables((stmt,))[0] is var:
+            new = change(stmt)
+        else:
+            new = map_bodies(stmt, visit)
+        return (*body[:at], *(new if isinstance(new, tuple) else (new,)), *body[at + 1 :])
+
+    return replace(kernel, body=visit(kernel.body))
 
 
 def edit_body(kernel: Function, site: Site, depth: int, change: Callable[[Body], Body]) -> Function:
     """Change the list of statements that leads to `site` at `depth`."""
     if depth == 0:
         return replace(kernel, body=change(kernel.body))
-    var = site.path[depth - 1].var
-
-    def rule(stmt: Stmt) -> Stmt:
-        if (isinstance(stmt, For) and stmt.var is var) or (isinstance(stmt, Unravel) and var in stmt.parts):
-            return replace(stmt, body=change(stmt.body))
-        return stmt
-
-    return replace(kernel, body=rewrite_statements(kernel.body, rule))
+    return _edit_loop(kernel, site.path[depth - 1].var, lambda loop: replace(loop, body=change(loop.body)))
 
 
 def _positions(body: Body, names: Iterable[str]) -> list[int]:
     wanted = set(names)
-    return [n for n, stmt in enumerate(body) if any(block.name in wanted for block in find(Block, [stmt]))]
+    return [n for n, stmt in enumerate(body) if any(block.name in wanted for block in blocks_in([stmt]))]
 
 
 def insert_before(kernel: Function, site: Site, depth: int, new: Stmt, names: Iterable[str]) -> Function:
@@ -120,7 +128,7 @@ def only_blocks(stmt: Stmt, blocks: Iterable[Block]) -> Body:
 
 def fresh_name(kernel: Function, wanted: str) -> str:
     """A name for a new buffer and the block that fills it."""
-    taken = [*(block.name for block in find(Block, kernel.body)), *(var.name for var in loop_variables(kernel.body))]
+    taken = [*(block.name for block in blocks_in(kernel.body)), *(var.name for var in loop_variables(kernel.body))]
     buffers = (buffer.name for buffer in (*kernel.arguments, *kernel.temporaries))
     return Names([*taken, *buffers, *fixed_names(kernel)]).fresh(wanted)
 

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from functools import reduce
 
-from kscript.analysis.rewrite import loop_variables
+from kscript.analysis.rewrite import blocks_in, loop_variables, loops_in
 from kscript.analysis.sites import Unproved, root_context
 from kscript.arith.convert import to_condition, to_expr, to_poly
 from kscript.arith.poly import Poly, maximum
 from kscript.arith.simplify import simplify
 from kscript.ir.nodes import Block, Body, For, Function, Stmt, Unravel, Var
-from kscript.ir.traverse import find, read_buffers, written_buffers
+from kscript.ir.traverse import read_buffers, written_buffers
 from kscript.schedule.edit import only_blocks, path_to, rebind, replace_loop, with_own_loops
 from kscript.schedule.primitive import Proposal, primitive
 
@@ -18,7 +18,7 @@ from kscript.schedule.primitive import Proposal, primitive
 def fission(kernel: Function, block: Block, loop: For) -> Proposal:
     """Give a block its own copy of `loop` and the loops inside it, and return that copy."""
     path_to(kernel, loop)
-    blocks = find(Block, [loop])
+    blocks = blocks_in([loop])
     if block not in blocks:
         raise Unproved("it is not inside that loop")
     at = blocks.index(block)
@@ -74,4 +74,4 @@ def merge(kernel: Function, *loops: For) -> Proposal:
         merged = replace_loop(kernel, parent, replace(parent, body=_join(kernel, parent.body, own)))
     else:
         merged = replace(kernel, body=_join(kernel, kernel.body, own))
-    return Proposal(merged, next(loop.var for loop in find(For, kernel.body) if loop in loops), moves=True)
+    return Proposal(merged, next(loop.var for loop in loops_in(kernel.body) if loop in loops), moves=True)

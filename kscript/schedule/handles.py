@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 
+from kscript.analysis.rewrite import blocks_in, loops_in
 from kscript.analysis.sites import Unproved
 from kscript.ir.nodes import Block, Buffer, For, Function
-from kscript.ir.traverse import find, read_buffers, written_buffers
+from kscript.ir.traverse import read_buffers, written_buffers
 
 
 class Handle(str):
@@ -34,17 +35,17 @@ def _unknown(kind: str, name: object, valid: Sequence[str], fate: str | None) ->
     return Unproved(f"there is no {kind} {name!r}", hint=f"Did you mean {close[0]}? {listing}" if close else listing)
 
 
-def find_loop(kernel: Function, name: object, retired: Mapping[Handle, str]) -> For:
-    loops = {loop.name: loop for loop in find(For, kernel.body)}
+def find_loop(kernel: Function, name: object, retired: Mapping[str, str]) -> For:
+    loops = {loop.name: loop for loop in loops_in(kernel.body)}
     if isinstance(name, BlockHandle):
         raise Unproved(f'"{name}" is a block, and a loop is needed', hint=f"get_loops({name!r}) gives its loops.")
     if isinstance(name, str) and name in loops:
         return loops[name]
-    raise _unknown("loop", name, list(loops), retired.get(LoopHandle(name)))
+    raise _unknown("loop", name, list(loops), retired.get(str(name)))
 
 
-def find_block(kernel: Function, name: object, retired: Mapping[Handle, str]) -> Block:
-    blocks = {block.name: block for block in find(Block, kernel.body)}
+def find_block(kernel: Function, name: object, retired: Mapping[str, str]) -> Block:
+    blocks = {block.name: block for block in blocks_in(kernel.body)}
     if isinstance(name, LoopHandle):
         raise Unproved(f"{name} is a loop, and a block is needed", hint=f"The blocks are: {', '.join(blocks)}.")
     if isinstance(name, str):
@@ -52,7 +53,7 @@ def find_block(kernel: Function, name: object, retired: Mapping[Handle, str]) ->
         for known in (name, name.removesuffix("_update")):
             if known in blocks:
                 return blocks[known]
-    raise _unknown("block", name, list(blocks), retired.get(BlockHandle(name)))
+    raise _unknown("block", name, list(blocks), retired.get(str(name)))
 
 
 def outputs(kernel: Function, block: Block) -> list[Buffer]:

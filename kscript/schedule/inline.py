@@ -6,7 +6,7 @@ from dataclasses import replace
 from kscript.analysis.accesses import Access, Uses, accesses, reads, uses_by_buffer, writes
 from kscript.analysis.inits import hoist_inits
 from kscript.analysis.order import Pair
-from kscript.analysis.rewrite import map_blocks, replace_blocks
+from kscript.analysis.rewrite import loops_in, map_blocks, replace_blocks
 from kscript.analysis.sites import Unproved, variables_of
 from kscript.analysis.storage import home_depth, is_stored_once, sharing_depth, writer_axes
 from kscript.analysis.validate import validate
@@ -14,7 +14,7 @@ from kscript.arith.convert import is_pure, structure, to_expr, to_poly
 from kscript.arith.poly import Poly
 from kscript.arith.simplify import rejoin
 from kscript.ir.limits import MAX_EXPRESSION_DEPTH, MAX_NODES
-from kscript.ir.nodes import Allocate, Block, Body, Buffer, Expr, For, Function, If, Load, Prefetch, Select, Store, Var
+from kscript.ir.nodes import Allocate, Block, Body, Buffer, Expr, Function, If, Load, Prefetch, Select, Store, Var
 from kscript.ir.traverse import (
     bottom_up,
     expressions,
@@ -176,7 +176,7 @@ def reverse_compute_inline(kernel: Function, block: Block) -> Proposal:
     around = [level.var for level in site_for(kernel, producer).path if level.index is None]
     moved = kernel
     if around:
-        innermost = next(loop for loop in find(For, kernel.body) if loop.var is around[-1])
+        innermost = next(loop for loop in loops_in(kernel.body) if loop.var is around[-1])
         moved = reverse_compute_at(kernel, block, innermost).kernel
         validate(kernel, moved)
     merged = compute_inline(moved, producer).kernel

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kscript.analysis.inits import hoist_inits
 from kscript.analysis.races import dependent_loops
-from kscript.analysis.rewrite import replace_blocks
+from kscript.analysis.rewrite import blocks_in, replace_blocks
 from kscript.analysis.sites import Unproved, sites
 from kscript.arith.convert import to_expr, to_poly
 from kscript.ir.nodes import Block, For, Function, LoopKind, Reduce, Stmt
@@ -15,7 +15,7 @@ from kscript.schedule.primitive import Proposal, primitive
 
 
 def _legal_loops(kernel: Function, loop: For, kind: LoopKind, wording: str) -> str:
-    inside = find(Block, [loop])
+    inside = blocks_in([loop])
     site = next((site for site in sites(kernel) if site.block in inside), None)
     if site is None:
         return ""

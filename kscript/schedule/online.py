@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from kscript.analysis.inits import hoisted_site, init_depth, reduction_loops
-from kscript.analysis.rewrite import replace_blocks
+from kscript.analysis.rewrite import blocks_in, replace_blocks
 from kscript.analysis.sites import Site, Unproved, site_of
 from kscript.analysis.tiles import loop_values
 from kscript.analysis.validate import validate
@@ -180,7 +180,7 @@ def online_reduce(kernel: Function, block: Block, loop: For) -> Proposal:
     `block` is the maximum or one of the sums, and `loop` its outermost reduction loop. Split that loop first, and
     give the outer piece, to rescale once a tile and leave the inner piece free to be vectorized.
     """
-    blocks = find(Block, kernel.body)
+    blocks = blocks_in(kernel.body)
     tops = [block] if _update(block, "max", "greatest") else [other for other in blocks if _as_sum(block, other)]
     sums = [total for top in tops[-1:] for other in blocks[blocks.index(top) :] if (total := _as_sum(other, top))]
     if not sums:

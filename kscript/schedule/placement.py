@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from kscript.analysis.accesses import Access, accesses, uses_by_buffer
 from kscript.analysis.inits import hoist_inits, hoisted_site
-from kscript.analysis.rewrite import replace_blocks
+from kscript.analysis.rewrite import blocks_in, replace_blocks
 from kscript.analysis.sites import Unproved, sites
 from kscript.ir.nodes import Block, Buffer, For, Function, Stmt
-from kscript.ir.traverse import find, read_buffers, rewrite_statements
+from kscript.ir.traverse import read_buffers, rewrite_statements
 from kscript.schedule.edit import insert_after, insert_before, path_to, site_for
 from kscript.schedule.handles import outputs
 from kscript.schedule.nests import axes_following, nest_following, nest_for_readers
@@ -17,13 +17,13 @@ from kscript.schedule.primitive import Proposal, primitive
 def producers(kernel: Function, block: Block) -> list[Block]:
     """The other blocks that write what this one reads."""
     read = set(read_buffers([block]))
-    blocks = find(Block, kernel.body)
+    blocks = blocks_in(kernel.body)
     return [other for other in blocks[: blocks.index(block)] if not read.isdisjoint(outputs(kernel, other))]
 
 
 def consumers(kernel: Function, block: Block) -> list[Block]:
     written = set(outputs(kernel, block))
-    blocks = find(Block, kernel.body)
+    blocks = blocks_in(kernel.body)
     return [other for other in blocks[blocks.index(block) + 1 :] if not written.isdisjoint(read_buffers([other]))]
 
 
@@ -52,15 +52,9 @@ def compute_at(kernel: Function, block: Block, loop: For, preserve_unit_loops: b
         )
     site = readers[0].site
     depth = site.depth_of(loop.var) or 0
+    names = {name for read in readers for name in (read.site.block.name, read.site.block.name.removesuffix("_init"))}
     nest = nest_for_readers(block, readers, depth, preserve_unit_loops)
-    return Proposal(
-        insert_before(rest, site, depth, nest, [c.name for c in _readers_of(rest, kernel, block)]), moves=True
-    )
-
-
-def _readers_of(rest: Function, kernel: Function, block: Block) -> list[Block]:
-    written = set(outputs(kernel, block))
-    return [other for other in find(Block, rest.body) if not written.isdisjoint(read_buffers([other]))]
+    return Proposal(insert_before(rest, site, depth, nest, names), moves=True)
 
 
 @primitive('move block "{block}" into loop {loop}')

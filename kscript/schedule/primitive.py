@@ -1,5 +1,6 @@
 """What a primitive is: a function that proposes a new kernel, which `Scheduler` then validates."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
@@ -26,6 +27,7 @@ class Primitive:
     """`action` completes "cannot ..." from the arguments. `advice` takes the same arguments and says what is legal."""
 
     rule: Callable[..., Proposal]
+    signature: inspect.Signature
     action: str
     advice: Callable[..., str] | None
 
@@ -37,7 +39,7 @@ def primitive(action: str, advice: Callable[..., str] | None = None) -> Callable
     """Register a rule. Its parameters of type `For` and `Block` are given handles by the user."""
 
     def register(rule: Rule) -> Rule:
-        PRIMITIVES[rule.__name__] = Primitive(rule, action, advice)
+        PRIMITIVES[rule.__name__] = Primitive(rule, inspect.signature(rule), action, advice)
         return rule
 
     return register

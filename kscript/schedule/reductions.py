@@ -7,7 +7,7 @@ from kscript.analysis.accesses import Access, accesses, writes
 from kscript.analysis.conflicts import free_loops
 from kscript.analysis.inits import hoisted_site, init_depth, init_nest, reduction_loops
 from kscript.analysis.normalize.blocking import unravelled
-from kscript.analysis.rewrite import replace_blocks
+from kscript.analysis.rewrite import blocks_in, loops_in, replace_blocks
 from kscript.analysis.sites import Site, Unproved, feeding, sites
 from kscript.analysis.tiles import loop_values
 from kscript.analysis.validate import validate
@@ -78,12 +78,12 @@ def decompose_reduction(kernel: Function, block: Block, loop: For) -> Proposal:
         raise Unproved(f"loop {loop.name} is not around the whole of its reduction", hint=hint)
     depth = len(path_to(kernel, loop)) - 1
     nest = init_nest(site, depth)
-    (unnamed,) = find(Block, [nest])
+    (unnamed,) = blocks_in([nest])
     init = replace(unnamed, name=fresh_name(kernel, unnamed.name))
     (nest,) = rewrite_statements((nest,), lambda stmt: init if stmt is unnamed else stmt)
     update = replace(block, init=())
     after = insert_before(replace_blocks(kernel, {block: update}), site, depth, nest, [block.name])
-    if any(axis.kind == "R" for axis in block.axes) or find(For, block.body):
+    if any(axis.kind == "R" for axis in block.axes) or loops_in(block.body):
         return Proposal(after, init, moves=True)
     validate(kernel, after)
     return Proposal(
@@ -281,7 +281,7 @@ def rfactor(kernel: Function, loop: For, axis: int = 0) -> Proposal:
 
     def dissolve(stmt: Stmt) -> Stmt | Body:
         """The partial blocks work out the parts of a fused reduction loop themselves."""
-        if isinstance(stmt, Unravel) and set(find(Block, stmt.body)) <= set(made):
+        if isinstance(stmt, Unravel) and set(blocks_in(stmt.body)) <= set(made):
             return stmt.body if set(all_expressions(stmt.body)).isdisjoint(stmt.parts) else stmt
         return stmt
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kscript.analysis.rewrite import Loops
+from kscript.analysis.rewrite import Loops, loops_in
 from kscript.analysis.sites import Unproved
 from kscript.arith.convert import to_condition, to_expr, to_poly
 from kscript.arith.intervals import Context
 from kscript.arith.poly import Poly
 from kscript.ir.nodes import Body, Expr, For, Function, Unravel, Var
-from kscript.ir.traverse import expressions, find, variables
+from kscript.ir.traverse import expressions, variables
 from kscript.schedule.edit import context_in, path_to, rebind, replace_loop, with_own_loops
 from kscript.schedule.loops import split
 from kscript.schedule.primitive import Proposal, primitive
@@ -110,7 +110,7 @@ def reorder(kernel: Function, *loops: For) -> Proposal:
 
 
 def loop_of(kernel: Function, var: Var) -> For:
-    return next(loop for loop in find(For, kernel.body) if loop.var is var)
+    return next(loop for loop in loops_in(kernel.body) if loop.var is var)
 
 
 @primitive("tile loops {a} and {b}")

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from kscript.analysis.rewrite import fixed_names, loop_variables, rename_loops
+from kscript.analysis.rewrite import blocks_in, fixed_names, loop_variables, loops_in, rename_loops
 from kscript.analysis.sites import Unproved
 from kscript.analysis.validate import validate
 from kscript.errors import ScheduleError
 from kscript.ir.limits import deep_recursion
 from kscript.ir.names import Names
 from kscript.ir.nodes import Block, For, Function, Var
-from kscript.ir.traverse import find
 from kscript.schedule import (
     caches,
     fission,
@@ -40,7 +39,7 @@ class State:
 
     function: Function
     step: Step | None
-    retired: dict[Handle, str]
+    retired: dict[str, str]
 
 
 def _plain(value: Any) -> Any:
@@ -52,9 +51,9 @@ def _plain(value: Any) -> Any:
     return operator.index(value) if hasattr(value, "__index__") and not isinstance(value, bool) else value
 
 
-def _handles(function: Function) -> list[Handle]:
-    blocks = [BlockHandle(block.name) for block in find(Block, function.body)]
-    return [*blocks, *(LoopHandle(loop.name) for loop in find(For, function.body))]
+def _names(function: Function) -> list[dict[str, None]]:
+    """Of the loops, and of the blocks."""
+    return [{each.name: None for each in nodes} for nodes in (loops_in(function.body), blocks_in(function.body))]
 
 
 def _name_new_loops(state: State, proposal: Proposal) -> tuple[Function, Any]:
@@ -91,14 +90,14 @@ class Scheduler:
 
     def __init__(self, function: Function) -> None:
         self.history = [State(function, None, {})]
-        self._undone: dict[Handle, str] = {}
+        self._undone: dict[str, str] = {}
 
     @property
     def function(self) -> Function:
         return self.history[-1].function
 
     @property
-    def _fates(self) -> dict[Handle, str]:
+    def _fates(self) -> dict[str, str]:
         return {**self._undone, **self.history[-1].retired}
 
     split = method(loops.split)
@@ -132,9 +131,8 @@ class Scheduler:
 
     def _step(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         primitive, state = PRIMITIVES[name], self.history[-1]
-        signature = inspect.signature(primitive.rule)
         try:
-            given = signature.bind(state.function, *args, **kwargs)
+            given = primitive.signature.bind(state.function, *args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{name}{inspect.signature(getattr(self, name))}: {error}") from None
         shown = {key: ", ".join(map(str, v)) if isinstance(v, tuple) else v for key, v in given.arguments.items()}
@@ -180,13 +178,11 @@ class Scheduler:
 
     def _commit(self, function: Function, step: Step) -> None:
         state = self.history[-1]
-        old, new = _handles(state.function), _handles(function)
         retired = dict(state.retired)
-        for kind in (LoopHandle, BlockHandle):
-            was, now = (dict.fromkeys(h for h in handles if type(h) is kind) for handles in (old, new))
-            successors = ", ".join(handle for handle in now if handle not in was)
+        for was, now in zip(_names(state.function), _names(function), strict=True):
+            successors = ", ".join(name for name in now if name not in was)
             fate = f"was {f'replaced by {successors}' if successors else 'removed'} in step {len(self.history)}, {step}"
-            retired.update((handle, fate) for handle in was if handle not in now)
+            retired.update(dict.fromkeys(was.keys() - now.keys(), fate))
         self.history.append(State(function, step, retired))
 
     def _block(self, block: object) -> Block:
@@ -201,7 +197,7 @@ class Scheduler:
 
     def get_blocks(self) -> list[BlockHandle]:
         """All blocks, in the order in which they are printed."""
-        return [BlockHandle(block.name) for block in find(Block, self.function.body)]
+        return [BlockHandle(block.name) for block in blocks_in(self.function.body)]
 
     def get_loops(self, block: str) -> list[LoopHandle]:
         """The loops around a block, outermost first."""
@@ -240,7 +236,7 @@ class Scheduler:
             raise ScheduleError(f"cannot undo {steps!r} steps: {taken} have been taken.")
         for state in self.history[: taken - steps : -1]:
             fate = f"was made by {state.step}, which is undone"
-            self._undone = {**self._undone, **dict.fromkeys(_handles(state.function), fate)}
+            self._undone = {**self._undone, **{name: fate for names in _names(state.function) for name in names}}
         self.history = self.history[: taken - steps + 1]
 
     def copy(self) -> Self:

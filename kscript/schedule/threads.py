@@ -5,13 +5,14 @@ from math import prod
 
 from kscript.analysis.inits import init_depth, reduction_loops
 from kscript.analysis.products import find_product, perfect_nest
+from kscript.analysis.rewrite import blocks_in, loops_in
 from kscript.analysis.sites import Unproved, sites
 from kscript.arith.convert import to_expr, to_poly
 from kscript.ir.launches import AXIS_LIMITS, BLOCK_AXES, MOST_STAGES, MOST_THREADS, THREAD_AXES, VIRTUAL_AXES
-from kscript.ir.nodes import Block, For, Function, LoopKind
+from kscript.ir.nodes import For, Function, LoopKind
 from kscript.ir.printer import expression
 from kscript.ir.tensor_cores import TENSOR_INTRINSICS
-from kscript.ir.traverse import find, substitute, written_buffers
+from kscript.ir.traverse import substitute, written_buffers
 from kscript.schedule.edit import context_in, path_to, replace_loop, site_for, whole_number
 from kscript.schedule.primitive import Proposal, primitive
 from kscript.schedule.reductions import decompose_reduction
@@ -55,9 +56,9 @@ def bind(kernel: Function, loop: For, thread_axis: str) -> Proposal:
 
 def _check_block_size(kernel: Function, loop: For) -> None:
     root = next(each for each in path_to(kernel, loop) if isinstance(each, For) and each.kind is LoopKind.THREAD)
-    inside_blocks = find(For, find(Block, [root]))
+    inside_blocks = loops_in(blocks_in([root]))
     extents: dict[str, int] = {}
-    for each in find(For, [root]):
+    for each in loops_in([root]):
         if each.thread_axis in THREAD_AXES and each not in inside_blocks:
             extents[each.thread_axis] = max(extents.get(each.thread_axis, 1), _most_iterations(kernel, each) or 1)
     if (threads := prod(extents.values())) > MOST_THREADS:
@@ -95,5 +96,5 @@ def tensorize(kernel: Function, loop: For, intrinsic: str) -> Proposal:
     moves = bool(block.init) and init_depth(site) > len(site.path) - len(loops)
     if moves:
         kernel = decompose_reduction(kernel, block, loop).kernel
-    loop = next(each for each in find(For, kernel.body) if each.var is loop.var)
+    loop = next(each for each in loops_in(kernel.body) if each.var is loop.var)
     return Proposal(replace_loop(kernel, loop, replace(loop, intrinsic=intrinsic)), moves=moves)

@@ -1,0 +1,156 @@
+"""Independent rows with loops inside. Vectors can run along those loops, or across the rows."""
+
+from collections.abc import Sequence
+
+from kscript.analysis.accesses import Access
+from kscript.analysis.inits import hoist_inits
+from kscript.analysis.races import dependent_loops
+from kscript.analysis.rewrite import blocks_in
+from kscript.auto.contractions import Contraction
+from kscript.auto.lanes import (
+    best_lanes,
+    by_stride,
+    cost_across,
+    is_worth_threads,
+    run_across,
+)
+from kscript.auto.nest import Nest, extent_of, is_box, names, volume
+from kscript.auto.patterns import (
+    SCATTERED,
+    USUAL_EXTENT,
+    distance,
+    is_contiguous,
+    is_window,
+    lane_cost,
+    mentions,
+    operations,
+    step,
+)
+from kscript.auto.planner import ENOUGH_TASKS, Descend, Planner
+from kscript.auto.reductions import LONG, reduce_columns, sums_floats
+from kscript.ir.nodes import For, LoopKind
+from kscript.ir.traverse import variables
+
+_TASK_ROWS = 96  # of a kernel that multiplies matrices row by row
+_INTERLEAVED_ROWS = 4
+_STRIP_BYTES = 2048
+_HEAVY_OPERATIONS = 16
+_FEWEST_DESCENDED_ROWS = 16
+
+
+def part_contractions(
+    plan: Planner, nest: Nest, rows: list[For], ways: list[Contraction], threads: bool, descend: Descend
+) -> bool:
+    """Each contraction needs loops of its own. Where rows pass through several stages, they do so a task at a time."""
+    blocks, last = [way.site.block.name for way in ways], rows[-1]
+    has_stages = sum(len(site.path) > nest.depth + len(rows) for site in nest.sites) > 1
+    if threads and has_stages and len(rows) == len(nest.chain) and all(last is not way.columns for way in ways):
+        is_tiled = any(last is way.rows for way in ways)
+        size = plan.knob(f"{blocks[0]}.task_rows", _TASK_ROWS, (24, 48, 192))
+        if plan.at_least(volume(rows), 4 * size if is_tiled else ENOUGH_TASKS):
+            task = plan.sch.split(last.name, size)[0] if is_tiled else last.name
+            for block in blocks:
+                plan.separate(block, nest.outer_loops + len(rows))
+            descend(task, False)
+            plan.spread([*names(rows[:-1]), task])
+            return False
+    for block in blocks:
+        plan.separate(block, nest.outer_loops)
+    return True
+
+
+def _cost_along(nest: Nest, rows: Sequence[For]) -> float:
+    """The cost with each block's best inner loop across the lanes, or with one lane where none can be."""
+    has_order = any(map(nest.is_ordered, nest.loops.values()))
+    serial = dependent_loops(hoist_inits(nest.function), LoopKind.VECTORIZED, False) if has_order else set()
+    total = 0.0
+    for site in nest.sites:
+        arrays = [access for access in nest.arrays if access.site is site]
+        work = operations(site.block.body) / 2
+        options = [SCATTERED * (work + len(arrays) / 2)]
+        for loop in nest.loops_of(site)[len(rows) :]:
+            if loop.var not in serial:
+                extent = extent_of(loop).constant or USUAL_EXTENT
+                waste = (-(-extent // SCATTERED) + 2 * nest.reduces(loop)) * SCATTERED / extent
+                options.append((work + sum(lane_cost(access, loop.var) for access in arrays)) * waste)
+        total += nest.repeats(site) * min(options)
+    return total
+
+
+def _suits_across(plan: Planner, nest: Nest, rows: list[For], inner: list[For], vector: For) -> bool:
+    if any(vector.var in variables(loop.start, loop.stop) for loop in inner):
+        return False
+    is_heavy = nest.work(nest.loops.values()) > _HEAVY_OPERATIONS
+    if all(map(nest.is_ordered, inner)) and not is_heavy:
+        return all(lane_cost(access, vector.var) < SCATTERED for access in nest.arrays)
+    if cost_across(nest, vector) <= _cost_along(nest, rows):
+        return True
+    return is_heavy and not plan.at_least(extent_of(inner[-1]), SCATTERED - 1)
+
+
+def _interleaves(nest: Nest, rows: list[For], inner: list[For]) -> bool:
+    """Whether a few rows should take turns in their one loop: each waits on its last result, or all share an operand."""
+    if len(inner) > 1 or not is_box([*rows, *inner]):
+        return False
+    read = [access for access in nest.arrays if mentions(access, inner[0].var)]
+    shares = any(not mentions(access, rows[-1].var) for access in read)
+    is_product = nest.reduces(inner[0]) and shares and all(is_contiguous(access, inner[0].var) for access in read)
+    return nest.is_ordered(inner[0]) or (is_product and nest.work(nest.loops.values()) <= _HEAVY_OPERATIONS)
+
+
+def schedule_rows(plan: Planner, nest: Nest, rows: list[For], threads: bool, descend: Descend) -> bool:
+    """Returns whether the nest was only parted."""
+    sch, vector = plan.sch, best_lanes(nest, rows)
+    inner = [loop for loop in nest.loops.values() if loop not in rows]
+    if _suits_across(plan, nest, rows, inner, vector):
+        return _across(plan, nest, rows, inner, vector, threads)
+    order = by_stride(nest, rows)
+    if order != rows:
+        sch.reorder(*names(order))
+    tasks, is_serial = names(order), all(map(nest.is_ordered, inner))
+    is_shared = threads and is_worth_threads(nest) and (is_serial or plan.has_tasks(volume(rows)))
+    is_long = (
+        not is_serial and len(inner) == 1 and sums_floats(nest) and plan.at_least(extent_of(inner[0]), LONG, False)
+    )
+    if _interleaves(nest, order, inner) and not is_long and (is_shared or is_serial or not threads):
+        tasks[-1], row = sch.split(tasks[-1], plan.knob(f"{tasks[-1]}.rows", _INTERLEAVED_ROWS, (1, 2, 8)))
+        sch.reorder(inner[0].name, row)
+        sch.unroll(row)
+        if not is_serial:
+            sch.vectorize(inner[0].name)
+    else:
+        descend(tasks[-1], threads and not is_shared)
+    if is_shared:
+        plan.spread(tasks)
+    return False
+
+
+def _descends(access: Access, loop: For, vector: For) -> bool:
+    """Whether `loop` goes down the columns of an array, so that a vector uses little of each page that it touches."""
+    is_far = step(access, loop.var) is not None and distance(access, loop.var) >= USUAL_EXTENT
+    return is_far and is_contiguous(access, vector.var) and not any(map(is_window, access.over_axes.indices))
+
+
+def _across(plan: Planner, nest: Nest, rows: list[For], inner: list[For], vector: For, threads: bool) -> bool:
+    descent = next((loop for loop in inner for access in nest.arrays if _descends(access, loop, vector)), None)
+    has_order = any(map(nest.is_ordered, inner))
+    if (
+        descent is None
+        or (has_order and nest.children[1:])
+        or not plan.at_least(extent_of(descent), _FEWEST_DESCENDED_ROWS)
+    ):
+        run_across(plan, nest, rows, vector, threads)
+    elif has_order:
+        others = names(loop for loop in rows if loop is not vector)
+        strip, lanes = plan.sch.split(vector.name, _STRIP_BYTES // nest.element_bytes)
+        plan.sch.reorder(*others, strip, *names(inner), lanes)
+        plan.sch.vectorize(lanes)
+        if threads:
+            plan.spread([*others, strip])
+    elif nest.children:
+        for block in blocks_in(nest.children):
+            plan.separate(block.name, nest.outer_loops)
+        return True
+    else:
+        reduce_columns(plan, nest, rows, vector, threads)
+    return False
