@@ -66,9 +66,9 @@ def _run_passes(parsed: binding.ModuleRef, machine: binding.TargetMachine, every
 
 
 def _short_pipeline() -> binding.ModulePassManager:
-    """Enough for code that is already vectorised, unrolled and hoisted."""
+    """Enough for code that is already vectorised, unrolled and hoisted. `instcombine` would only narrow its masks."""
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
+    passes.add_dead_code_elimination_pass()
     passes.add_simplify_cfg_pass()
     return passes

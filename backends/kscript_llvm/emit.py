@@ -216,13 +216,14 @@ class _CpuEmitter(StatementEmitter):
         start, stop = self.index(loop.start), self.index(loop.stop)
         work = self.value(loop.work) if loop.work else constant(float("inf"), FLOAT64)
         with function.when(self.indices.compare("lt", start, stop).ref):
-            closure, task = self._outline(loop, start.bound)
+            closure, task, can_fail = self._outline(loop, start.bound)
             self._fence()
             bounds = self.indices.value(start).typed, self.indices.value(stop).typed
             arguments = f"ptr {self._context}", f"ptr {task}", f"ptr {closure}", *bounds, work.typed
             status = self._call(ContextField.PARALLEL_FOR, "i32", *arguments)
-            with function.when(function.value(f"icmp ne i32 {status}, 0"), likely=False):
-                self._leave(function.value(f"zext i32 {status} to i64"))
+            if can_fail:
+                with function.when(function.value(f"icmp ne i32 {status}, 0"), likely=False):
+                    self._leave(function.value(f"zext i32 {status} to i64"))
         self.memory.forget()
 
     def _run_share(self, loop: For, start: Index, stop: Index) -> None:
@@ -234,8 +235,8 @@ class _CpuEmitter(StatementEmitter):
             case _:
                 self.count(loop, start, stop)
 
-    def _outline(self, loop: For, start_bound: int) -> tuple[str, str]:
-        """Write the task that runs a range of `loop`, and fill the closure that it reads."""
+    def _outline(self, loop: For, start_bound: int) -> tuple[str, str, bool]:
+        """Write the task that runs a range of `loop`, and fill its closure. Gives both, and whether it can fail."""
         unit = self._unit
         unit.tasks += 1
         name, params = f"{unit.symbol}.task{unit.tasks}", ["ptr", "i64", "i64", "ptr"]
@@ -261,7 +262,7 @@ class _CpuEmitter(StatementEmitter):
                 task.variables[name_used] = as_index(value, operand.bound) if isinstance(operand, Index) else value
         task._run_share(loop, *(counter_index(ref, start_bound) for ref in inner.params[1:3]))
         task._finish()
-        return closure, inner.symbol
+        return closure, inner.symbol, bool(task._report)
 
 
 def _factors(extents: Iterable[Expr]) -> Iterator[Expr]:

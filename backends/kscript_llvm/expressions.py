@@ -137,6 +137,13 @@ class ExpressionEmitter(ABC):
                 return self.indices.compare(op, as_index(first), as_index(args[1]))
             case Unary("neg") if first.dtype is INT64:
                 return self.indices.scale(as_index(first), -1)
+            case Call("opaque"):  # LLVM's strength reduction takes longer than all its other passes.
+                index = as_index(first)
+                return (
+                    index
+                    if index.is_literal or index.lanes > 1
+                    else as_index(self.ops.unary("freeze", self.indices.value(index)), index.bound)
+                )
             case Cast(dtype) if isinstance(first, Index):
                 return first if dtype is INT64 else self.indices.cast(first, dtype)
         values = [self.indices.value(arg) for arg in args]

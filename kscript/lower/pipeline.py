@@ -22,6 +22,7 @@ from kscript.lower.transposes import transpose_tiles
 from kscript.lower.unblock import bind_digits, unblock_outer_fuses_apart
 from kscript.lower.vectorize import vectorize
 from kscript.lower.versions import make_versions
+from kscript.lower.windows import slide_windows
 from kscript.target import Target
 
 
@@ -30,7 +31,8 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
     with deep_recursion():
         frame = Frame.of(function, may_alias)
         scope = frame.scope
-        body = simplify(unblock_outer_fuses_apart(allocate_temporaries(frame.function)), scope)
+        body = slide_windows(allocate_temporaries(frame.function))
+        body = simplify(unblock_outer_fuses_apart(body), scope)
         body = lay_out_temporaries(body, target)
         body = hoist_guards(merge_branches(body), scope)
         body = hoist_checks(settle_kinds(body), scope)

@@ -33,7 +33,8 @@ def allocate_temporaries(function: Function) -> Body:
 
     def house(stmt: Stmt) -> Stmt:
         if isinstance(stmt, For) and (stmt.var in homes or stmt.stores):
-            return replace(stmt, body=allocate_around_users(stmt.body, homes.get(stmt.var, [])), stores=())
+            stores = tuple(shrunk[buffer] for buffer in stmt.stores if buffer in shrunk)
+            return replace(stmt, body=allocate_around_users(stmt.body, homes.get(stmt.var, [])), stores=stores)
         return stmt
 
     body = rewrite_statements(rewrite_accesses(body, redirect), house)

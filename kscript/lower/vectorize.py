@@ -172,4 +172,4 @@ class _Strips:
             count, end = _op("add", count, leading), Select(is_leading, first, stop)
             place = _op("add", base, _op("mul", step, lanes))
         vector = _vector(loop.var, position, lanes, loop.body, _op("sub", end, position))
-        return (For(step, ZERO, count, (Let(position, place), *vector)),)
+        return (For(step, ZERO, count, (Let(position, Call("opaque", (place,), place.dtype)), *vector)),)
