@@ -43,16 +43,21 @@ _LAZY = {
     "auto_schedule": "driver.schedule",
     "benchmark": "driver.benchmark",
     "build": "driver.build",
+    "clear_tuning": "tune.sharing",
     "copy": "runtime.arrays",
     "empty": "runtime.arrays",
+    "export_tuning": "tune.sharing",
     "from_onnx": "onnx.network",
     "function": "graph.function",
     "get_num_threads": "driver.threads",
+    "import_tuning": "tune.sharing",
     "load": "driver.saved",
     "lower": "driver.build",
     "machine_limits": "driver.limits",
     "plot_roofline": "driver.plots",
     "set_num_threads": "driver.threads",
+    "tune": "tune.api",
+    "tuning_records": "tune.sharing",
 }
 _SUBPACKAGES = ("te", "testing")
 
@@ -83,6 +88,11 @@ if _typing.TYPE_CHECKING:
     from kscript.runtime.queues import Event as Event
     from kscript.runtime.queues import Queue as Queue
     from kscript.target import Target as Target
+    from kscript.tune.api import tune as tune
+    from kscript.tune.sharing import clear_tuning as clear_tuning
+    from kscript.tune.sharing import export_tuning as export_tuning
+    from kscript.tune.sharing import import_tuning as import_tuning
+    from kscript.tune.sharing import tuning_records as tuning_records
 
 __all__ = [
     "Buffer", "DeviceError", "Error", "FormatError", "Kernel", "KernelError", "ScheduleError", "bfloat16", "bool_",
@@ -92,7 +102,7 @@ __all__ = [
 __all__ += [*_functions.__all__, *_LAZY]
 
 # A package's first import binds its name here, where it would hide the function of that name.
-for _name in ("lower",):
+for _name in ("lower", "tune"):
     _importlib.import_module(f"kscript.{_name}")
     del globals()[_name]
 

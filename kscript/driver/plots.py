@@ -17,7 +17,7 @@ _MOST_ITERATIONS = 50_000
 _MOST_NUMBERED_CELLS = 256
 
 
-def _axes(ax: Any) -> Any:
+def axes(ax: Any) -> Any:
     if ax is not None:
         return ax
     try:
@@ -27,7 +27,7 @@ def _axes(ax: Any) -> Any:
     return pyplot.subplots(layout="constrained")[1]
 
 
-def _literal(text: str) -> str:
+def literal(text: str) -> str:
     return text.replace("$", r"\$")  # a pair of them would start a formula
 
 
@@ -38,14 +38,14 @@ def plot_roofline(timings: Mapping[str, Timing], dtype: str = "float32", ax: Any
         if not timing.operations or not timing.bytes:
             raise ValueError(f"{name!r} has no count of floating-point operations, which only a kernel's timing has")
         points[name] = timing.operations / timing.bytes, timing.gflops
-    ax, limits = _axes(ax), machine_limits(dtype)
+    ax, limits = axes(ax), machine_limits(dtype)
     marks = [limits.gflops / limits.cache_gbps, limits.gflops / limits.memory_gbps, *(x for x, _ in points.values())]
     span = np.geomspace(min(marks) / 4, max(marks) * 4, 400)
     for place, gbps, style in (("cache", limits.cache_gbps, "--"), ("memory", limits.memory_gbps, "-")):
         label = f"{gbps:.0f} GB/s from {place}"
         ax.loglog(span, np.minimum(span * gbps, limits.gflops), color="0.35", linestyle=style, label=label)
     for name, point in points.items():
-        ax.scatter(*point, label=f"{_literal(name)}: {point[1]:.3g} GFLOP/s", zorder=3)
+        ax.scatter(*point, label=f"{literal(name)}: {point[1]:.3g} GFLOP/s", zorder=3)
     ax.set(xlabel="operations per byte of arguments", ylabel="GFLOP/s")
     ax.set_title(f"Roofline: {limits.gflops:.0f} GFLOP/s in {dtype}")
     ax.legend(loc="best", fontsize="small")
@@ -78,7 +78,7 @@ def plot_order(function: Function, block: Block, sizes: Mapping[Var, int], ax: A
     cells = list(dict.fromkeys((0, 0, *(visit[n] for n in shown))[-2:] for visit in visits if visit is not None))
     if not cells:
         raise ValueError(f'block "{block.name}" never runs at these sizes')
-    ax = _axes(ax)
+    ax = axes(ax)
     rows, columns = np.array(cells).T
     order = np.full((np.ptp(rows) + 1, np.ptp(columns) + 1), np.nan)
     order[rows - rows.min(), columns - columns.min()] = range(len(cells))
@@ -88,6 +88,6 @@ def plot_order(function: Function, block: Block, sizes: Mapping[Var, int], ax: A
     for turn, (row, column) in enumerate(cells if len(cells) <= _MOST_NUMBERED_CELLS else ()):
         ax.text(column, row, str(turn), ha="center", va="center", fontsize="x-small")
     down, across = ["", "", *(block.axes[n].var.name for n in shown)][-2:]
-    ax.set(ylabel=down, xlabel=across, title=_literal(f'Order of block "{block.name}"'))
+    ax.set(ylabel=down, xlabel=across, title=literal(f'Order of block "{block.name}"'))
     ax.locator_params(integer=True, min_n_ticks=1)
     return ax

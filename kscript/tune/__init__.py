@@ -1,0 +1,1 @@
+"""`ks.tune`. A campaign sends errands to an executor, whose tasks pass them on to worker processes."""
