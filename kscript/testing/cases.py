@@ -13,7 +13,7 @@ from kscript.testing import values
 from kscript.testing.bounded import Array, Freedom
 from kscript.testing.domain import Domain, Input, Steering
 from kscript.testing.evaluate import Evaluation, Invalid, ReadsUnwritten, TooLong
-from kscript.testing.layouts import Layout
+from kscript.testing.layouts import STRIDING, Layout
 from kscript.testing.plans import Choices, Plan
 from kscript.testing.values import Style
 
@@ -33,6 +33,10 @@ class Case:
     arrays: Mapping[Buffer, Array]
     layouts: Mapping[Input, Layout]
     threaded: bool
+
+    @property
+    def is_strided(self) -> bool:
+        return any(layout in STRIDING for layout in self.layouts.values())
 
     def scalar(self, domain: Domain, var: Var) -> Any:
         typed = any(param.value is var and not param.weak for param in domain.function.params)

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 _SOURCE_ALLOWANCE, _REFERENCE_ALLOWANCE = 40_000, 120_000
 _AVERAGE_SHARE = 0.5  # of that allowance; kernels with large fixed sizes get fewer cases instead
 _FEWEST_CASES = 3
+_MANY_CELLS = 1000  # beyond which strided arrays get code of their own
 _ORDINARY_STYLES = (Style.WHOLE, Style.PLAIN, Style.POSITIVE, Style.NEGATIVE, Style.LARGE, Style.WIDE, Style.SPECIAL)
 
 
@@ -110,17 +111,28 @@ class Checker:
                     self._prepared.append(error)
             yield plan, self._prepared[n]
 
+    def _first_failure(self, subject: Subject) -> Failure | None:
+        """The chooser would compile every variant again, so it gets only the first case of each kind of layout."""
+        trials, chosen = self._trials, set()
+        for plan, trial in self._each_trial():
+            if not isinstance(trial, Trial):
+                continue
+            runners = subject.runners
+            kind = trial.case.is_strided and 1 + (sum(a.size for a in trial.case.arrays.values()) > _MANY_CELLS)
+            if subject.chooser and kind not in chosen:
+                chosen.add(kind)
+                runners = [subject.chooser, *runners]
+            if (failure := trials.failure(trial, runners)) is not None:
+                plain = subject.chooser and trials.failure(trial, [subject.chooser])
+                return Shrinker(trials, plain or failure, plan, self._plans).shrunk()
+        return None
+
     def check(self, subject: Subject) -> None:
         """Raises `AssertionError` for the first failure, shrunk, or if too few cases tested anything."""
         __tracebackhide__ = True
         trials = self._trials
         trials.evidence = 0
-        for plan, trial in self._each_trial():
-            if isinstance(trial, Trial) and (failure := trials.failure(trial, subject.runners)) is not None:
-                failure = Shrinker(trials, failure, plan, self._plans).shrunk()
-                break
-        else:
-            failure = _needless_refusal(trials, subject.runners[0])
+        failure = self._first_failure(subject) or _needless_refusal(trials, subject.chooser or subject.runners[0])
         if failure is not None:
             step = _first_wrong_step(trials, subject, failure)
             raise AssertionError(describe(trials, failure, step, self.seed, subject.preamble))

@@ -24,6 +24,9 @@ class Layout(Enum):
     UNALIGNED = "unaligned"
 
 
+STRIDING = (Layout.PADDED, Layout.STRIDED, Layout.TRANSPOSED, Layout.REVERSED)  # which are compiled for separately
+
+
 @dataclass(frozen=True, slots=True)
 class Placed:
     """`array` is a view into the bytes of `storage`."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from kscript.ir.nodes import Var
 from kscript.testing.bounded import Array
 from kscript.testing.domain import Domain, Input
-from kscript.testing.layouts import Layout
+from kscript.testing.layouts import STRIDING, Layout
 from kscript.testing.values import Style
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ Elements: TypeAlias = "ElementChoice | Mapping[str, ElementChoice] | None"
 
 _POOL_SIZE = 16  # values taken from a user's strategy for one array
 _SMALL = 40  # all sizes can be this large at once
-_STRIDING = (Layout.PADDED, Layout.STRIDED, Layout.TRANSPOSED, Layout.REVERSED)
 _EDGES = ((1, 1), (2, 1), (1, 0), (1, -1))  # as multiples of a factor, and steps from there
 _USUAL_SIZES = (1, 2, 3, 4, 5, 6, 7, 9, 11, 13, 0)
 
@@ -109,7 +108,7 @@ def plans(
         for value, choice in choices.elements.items()
         if isinstance(choice, st.SearchStrategy)
     }
-    dense = [layout for layout in Layout if layout not in _STRIDING]
+    dense = [layout for layout in Layout if layout not in STRIDING]
     layouts = st.one_of(
         [st.fixed_dictionaries(dict.fromkeys(domain.buffers, st.sampled_from(kinds))) for kinds in (dense, Layout)]
     )
@@ -190,8 +189,8 @@ def with_sweep(
 
 def with_few_layouts(drawn: list[Plan], buffers: Sequence[Input], seed: int) -> list[Plan]:
     """Each mix of strides is compiled on its own, so all the plans share two."""
-    shifts = random.Random(seed).sample(range(len(_STRIDING)), 2)
-    mixes = cycle({b: _STRIDING[(n + shift) % len(_STRIDING)] for n, b in enumerate(buffers)} for shift in shifts)
+    shifts = random.Random(seed).sample(range(len(STRIDING)), 2)
+    mixes = cycle({b: STRIDING[(n + shift) % len(STRIDING)] for n, b in enumerate(buffers)} for shift in shifts)
     return [
-        replace(plan, layouts=next(mixes)) if set(plan.layouts.values()) & set(_STRIDING) else plan for plan in drawn
+        replace(plan, layouts=next(mixes)) if set(plan.layouts.values()) & set(STRIDING) else plan for plan in drawn
     ]

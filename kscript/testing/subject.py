@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from kscript.driver.backends import compiled_for
 from kscript.driver.build import build
 from kscript.driver.kernel import Kernel
 from kscript.driver.schedule import Schedule
 from kscript.driver.threads import forced_threads
 from kscript.ir.nodes import Buffer, Function
-from kscript.target import Target
+from kscript.target import Target, as_target
 from kscript.testing.bounded import Array
 from kscript.testing.cases import Case
 from kscript.testing.domain import Domain
@@ -25,7 +26,7 @@ class Misbehaved(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Runner:
-    """`spelling` is Python that gives `call`. Unless it takes `strided` arrays, it gets dense ones."""
+    """`spelling` is Python that gives `call`. Unless it takes `strided` arrays, it gets dense ones in their place."""
 
     call: Callable[..., Any]
     spelling: str
@@ -48,6 +49,7 @@ class Subject:
     scheduled: Sequence[Function] = ()
     schedule: Schedule | None = None
     target: str | Target = "cpu"
+    chooser: Runner | None = None  # the callable that picks among the runners by size, if there are several
 
     @property
     def preamble(self) -> list[str]:
@@ -62,12 +64,15 @@ def subject_of(thing: Any, target: str | Target, strided: bool = True) -> Subjec
     schedule = thing if isinstance(thing, Schedule) else None
     compiled, spelling = thing, "compiled"
     if isinstance(thing, (Schedule, Kernel)):
-        compiled, spelling = build(thing, target), f"ks.build({name if schedule is None else 'sch'}{on_target})"
+        compiled = build(thing, target) if isinstance(thing, Schedule) else compiled_for(thing, as_target(target))
+        spelling = f"ks.build({name if schedule is None else 'sch'}{on_target})"
     variants = compiled.variants()
-    runners = [Runner(compiled, name if isinstance(thing, Kernel) and not on_target else spelling, strided)]
-    if len(variants) > 1:
-        runners += [Runner(call, f"{spelling}.variants()[{n}]", False, True) for n, call in enumerate(variants)]
-    return Subject(runners, [variant.function for variant in variants], schedule, target)
+    whole = Runner(compiled, name if isinstance(thing, Kernel) and not on_target else spelling, strided)
+    functions = [variant.function for variant in variants]
+    if len(variants) == 1:
+        return Subject([whole], functions, schedule, target)
+    forced = [Runner(call, f"{spelling}.variants()[{n}]", False, True) for n, call in enumerate(variants)]
+    return Subject(forced, functions, schedule, target, whole)
 
 
 def call_with(function: Function, call: Callable[..., Any], arguments: dict[str, Any]) -> dict[Buffer, Array]:
@@ -81,7 +86,7 @@ def call_with(function: Function, call: Callable[..., Any], arguments: dict[str,
 
 def run(runner: Runner, domain: Domain, case: Case) -> dict[Buffer, Array]:
     """Call on guarded copies of the case's arrays."""
-    layouts = case.layouts if runner.strided else {}
+    layouts = case.layouts if runner.strided or not case.is_strided else {}
     placed = {buffer: place(array, layouts.get(buffer, Layout.DENSE)) for buffer, array in case.arrays.items()}
     before = {buffer: placement.storage.copy() for buffer, placement in placed.items()}
     arguments = case.arguments(domain) | {buffer.name: placement.array for buffer, placement in placed.items()}
