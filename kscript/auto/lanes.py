@@ -9,15 +9,16 @@ from kscript.analysis.touches import touches
 from kscript.arith.convert import to_poly
 from kscript.arith.poly import Atom, Poly, product
 from kscript.auto.nest import Nest, extent_of, is_box, names, volume
-from kscript.auto.patterns import SCATTERED, distance, is_contiguous, is_window, lane_cost, mentions, step
+from kscript.auto.patterns import SCATTERED, distance, is_contiguous, is_costly, is_window, lane_cost, mentions, step
 from kscript.auto.planner import TASK_OPERATIONS, Planner
 from kscript.ir.nodes import Block, For, Function, Load, Reduce, Store, While
-from kscript.ir.traverse import all_expressions, find, operands
+from kscript.ir.traverse import all_expressions, find, operands, variables
 from kscript.schedule.handles import outputs
 
 _UNROLLED_OPERATIONS = 200
 _LIGHT_OPERATIONS = 4
 _ROWS_PER_TASK = 16
+_SCALAR_COPIES = 4
 
 
 def by_stride(nest: Nest, loops: Sequence[For]) -> list[For]:
@@ -138,6 +139,29 @@ def _shares_loads(nest: Nest, rows: For) -> bool:
     return False
 
 
+def _repeats_work(nest: Nest, rows: For, vector: For) -> bool:
+    """Whether each row works out something costly that depends on the column alone."""
+    for site in nest.sites:
+        along, across = (
+            {a for a, value in site.bindings.items() if lp.var in value.variables} for lp in (vector, rows)
+        )
+        for expr in filter(is_costly, all_expressions(site.block.body)):
+            if (used := variables(expr)) & along and not used & across:
+                return True
+    return False
+
+
+def unroll_scalars(plan: Planner, nest: Nest, loop: str) -> None:
+    """A tiny scalar body, such as a gather's, would spend as long on its loop as on its work."""
+    if (
+        not nest.children
+        and nest.work(nest.chain) <= 2 * _LIGHT_OPERATIONS
+        and extent_of(nest.chain[-1]).constant is None
+    ):
+        if (copies := plan.knob(f"{nest.sites[0].block.name}.unroll", _SCALAR_COPIES, (1, 2, 8))) > 1:
+            plan.sch.unroll(plan.sch.split(loop, copies)[1])
+
+
 def run_across(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, threads: bool) -> None:
     """Vectorize one of the independent outer `loops`, and share the others among threads."""
     sch, name = plan.sch, nest.sites[0].block.name
@@ -159,11 +183,16 @@ def run_across(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, thr
             tasks[-1], row = sch.split(tasks[-1], jam)
             sch.reorder(lanes, *names(inner), row)
             sch.unroll(row)
+        elif not inner and _repeats_work(nest, rows[-1], vector):
+            tasks[-1], row = sch.split(tasks[-1], _ROWS_PER_TASK // 2)
+            sch.reorder(lanes, row)
         if threads and len(rows) > 1:
             # Finding a task's place in the fused loops takes divisions, which a short row would feel.
             tasks[-1] = sch.split(tasks[-1], _ROWS_PER_TASK)[0]
     if _gains_from_lanes(nest, vector):
         sch.vectorize(lanes)
         stream_outputs(plan, nest, vector)
+    else:
+        unroll_scalars(plan, nest, lanes)
     if threads:
         plan.spread(tasks)

@@ -1,12 +1,13 @@
 """How accesses move through memory as a loop advances, and what a block costs."""
 
 from functools import lru_cache
+from math import prod
 
 from kscript.analysis.accesses import Access
 from kscript.analysis.regions import unclamped
 from kscript.analysis.sites import CACHE_SIZE
 from kscript.arith.convert import is_pure, to_poly
-from kscript.arith.poly import Atom, Poly, product
+from kscript.arith.poly import Factor, Poly, product
 from kscript.ir.dtypes import INT64
 from kscript.ir.intrinsics import MATH
 from kscript.ir.nodes import Binary, Body, Buffer, Call, Const, Expr, For, Var, While
@@ -51,24 +52,34 @@ def is_contiguous(access: Access, var: Var) -> bool:
     return step(access, var) in (1, -1)
 
 
+@lru_cache(CACHE_SIZE)
+def _usual_strides(buffer: Buffer) -> dict[Factor, int]:
+    """Guesses for the strides that only a call knows: they grow away from a contiguous axis, or else from the last."""
+    strides = _strides(buffer) if buffer.strides else []
+    is_dense = [stride in (1, -1) for stride in strides]
+    unknown = [stride.factor for stride in (strides if is_dense[:1] == [True] else strides[::-1]) if stride.factor]
+    least = USUAL_EXTENT if any(is_dense) else _SHUFFLED_STRIDE
+    return {factor: least * USUAL_EXTENT**rank for rank, factor in enumerate(unknown)}
+
+
 def distance(access: Access, var: Var) -> float:
-    """The size of `step`, with a usual length for each size."""
-    moved = step(access, var)
+    """The size of `step`, with usual values for sizes and strides."""
+    moved, usual = step(access, var), _usual_strides(access.touch.buffer)
     if moved is None:
         return USUAL_EXTENT
-    return sum(abs(scale) * USUAL_EXTENT ** len(term) for term, scale in moved.terms.items())
+    return sum(abs(scale) * prod(usual.get(each, USUAL_EXTENT) for each in term) for term, scale in moved.terms.items())
 
 
 def lane_cost(access: Access, var: Var) -> int:
     """The cost of the access when `var` runs across the lanes of a vector."""
-    moved = step(access, var)
-    if moved is None:
-        slow = any(
-            isinstance(f, Atom) and f.has_data and var in f.variables for i in access.indices for f in i.factors()
-        )
-        return SCATTERED if slow or any(var in index.variables for index in access.indices[:-1]) else SCATTERED // 2
-    stride = abs(moved.constant) if moved.constant is not None else SCATTERED
-    return stride if stride <= _SHUFFLED_STRIDE else SCATTERED
+    if step(access, var) is not None:
+        return int(stride) if (stride := distance(access, var)) <= _SHUFFLED_STRIDE else SCATTERED
+    from_data = access.indices[-1].part_with(())
+    return SCATTERED if any(var in index.variables for index in (*access.indices[:-1], from_data)) else _SHUFFLED_STRIDE
+
+
+def is_costly(expr: Expr) -> bool:
+    return expr.dtype.is_float and _weight(expr) >= _DIVISION_OPERATIONS
 
 
 def _weight(expr: Expr) -> int:

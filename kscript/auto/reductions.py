@@ -8,9 +8,9 @@ from kscript.analysis.inits import reduction_loops
 from kscript.analysis.sites import sites
 from kscript.arith.convert import to_poly
 from kscript.arith.poly import product
-from kscript.auto.lanes import by_stride, flat_suffix, is_worth_threads
+from kscript.auto.lanes import by_stride, flat_suffix, is_worth_threads, unroll_scalars
 from kscript.auto.nest import Nest, extent_of, is_box, names, volume
-from kscript.auto.patterns import SCATTERED, lane_cost, mentions
+from kscript.auto.patterns import mentions
 from kscript.auto.planner import ENOUGH_TASKS, TASK_OPERATIONS, Planner
 from kscript.ir.nodes import For
 from kscript.schedule.caches import total_type
@@ -52,9 +52,10 @@ def _scatter(plan: Planner, nest: Nest, threads: bool) -> None:
     cells = product([to_poly(length) for table in tables for length in table.shape])
     if threads and plan.at_least(volume(nest.chain) - cells * (4 * ENOUGH_TASKS), LONG):
         with plan.all_or_nothing():
-            parts, _ = plan.sch.split(nest.loop.name, [ENOUGH_TASKS, None])
+            parts, within = plan.sch.split(nest.loop.name, [ENOUGH_TASKS, None])
             plan.sch.rfactor(parts, 0)
             plan.sch.parallel(parts)
+            unroll_scalars(plan, nest, within if len(nest.chain) == 1 else nest.chain[-1].name)
             _finish_totals(plan, _reducing_blocks(nest, nest.loop))
 
 
@@ -105,16 +106,9 @@ def reduce_along(plan: Planner, nest: Nest, threads: bool) -> str | None:
             _finish_totals(plan, _reducing_blocks(nest, order[at]))
     if not is_innermost:
         return order_names[-1]
-    if not plan.unroll_if_short(order_names[-1], 3) and not _is_mostly_scattered(nest, order[-1]):
+    if not plan.unroll_if_short(order_names[-1], 3):
         plan.attempt("vectorize", order_names[-1])
     return None
-
-
-def _is_mostly_scattered(nest: Nest, loop: For) -> bool:
-    moving = [access for access in nest.arrays if mentions(access, loop.var)]
-    return (
-        bool(moving) and all(lane_cost(a, loop.var) == SCATTERED for a in moving) and nest.work(nest.chain) < SCATTERED
-    )
 
 
 def reduce_columns(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, threads: bool) -> None:

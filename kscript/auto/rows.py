@@ -89,7 +89,7 @@ def _suits_across(plan: Planner, nest: Nest, rows: list[For], inner: list[For], 
 
 
 def _interleaves(nest: Nest, rows: list[For], inner: list[For]) -> bool:
-    """Whether a few rows should take turns in their one loop: each waits on its last result, or all share an operand."""
+    """Whether rows should take turns in their one loop: each waits on its last result, or all share an operand."""
     if len(inner) > 1 or not is_box([*rows, *inner]):
         return False
     read = [access for access in nest.arrays if mentions(access, inner[0].var)]
@@ -128,7 +128,9 @@ def schedule_rows(plan: Planner, nest: Nest, rows: list[For], threads: bool, des
 def _descends(access: Access, loop: For, vector: For) -> bool:
     """Whether `loop` goes down the columns of an array, so that a vector uses little of each page that it touches."""
     is_far = step(access, loop.var) is not None and distance(access, loop.var) >= USUAL_EXTENT
-    return is_far and is_contiguous(access, vector.var) and not any(map(is_window, access.over_axes.indices))
+    return (
+        is_far and 0 < lane_cost(access, vector.var) < SCATTERED and not any(map(is_window, access.over_axes.indices))
+    )
 
 
 def _across(plan: Planner, nest: Nest, rows: list[For], inner: list[For], vector: For, threads: bool) -> bool:
