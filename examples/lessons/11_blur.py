@@ -1,7 +1,6 @@
 """Lesson 11: two ways to keep a pipeline in the cache. Tiles recompute their overlap; a sliding window remembers it."""
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 import kscript as ks
 
@@ -21,31 +20,34 @@ def blur(image: ks.float32[H + 2, W + 2], out: ks.float32[H, W]):
 def tiled_schedule():
     sch = ks.Schedule(blur)
     y, x = sch.get_loops("out")
-    yo, xo, _, xi = sch.tile(y, x, 32, 256)
-    # Each tile of 32 rows computes the 34 rows that it needs, so tiles are independent.
+    yo, xo, _, xi = sch.tile(y, x, 16, 2048)
+    # Each tile of 16 rows computes the 18 rows that it needs, so tiles are independent.
     sch.compute_at("rows", xo)
     sch.parallel(yo)
     sch.vectorize(xi)
     sch.vectorize(sch.get_loops("rows")[-1])
+    # A large image will not stay in the cache anyway, so write it straight to memory.
+    sch.stream("out")
     return sch
 
 
 def sliding_schedule():
     sch = ks.Schedule(blur)
     y, x = sch.get_loops("out")
-    strip, line = sch.split(y, 32)
+    strip, line = sch.split(y, 64)
     sch.compute_at("rows", line)
     # Stored outside the loop that computes it, `rows` keeps two old lines and computes only the new one.
     sch.store_at("rows", strip)
     sch.parallel(strip)
     sch.vectorize(x)
     sch.vectorize(sch.get_loops("rows")[-1])
+    sch.stream("out")
     return sch
 
 
 if __name__ == "__main__":
-    image, out = np.random.default_rng(0).random((1026, 2050), np.float32), np.empty((1024, 2048), np.float32)
-    expected = sliding_window_view(image, (3, 3)).mean((2, 3))
+    image, out = np.random.default_rng(0).random((2050, 2050), np.float32), np.empty((2048, 2048), np.float32)
+    expected = sum(image[y : y + 2048, x : x + 2048] for y in range(3) for x in range(3)) / 9
     for sch in (tiled_schedule(), sliding_schedule()):
         sch.show()
         fast = sch.build()
