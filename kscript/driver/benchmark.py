@@ -3,8 +3,9 @@
 import statistics
 import time
 import timeit
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
 from contextlib import suppress
+from copy import copy as shallow_copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,10 @@ import numpy as np
 
 from kscript.driver.build import build
 from kscript.driver.compiled import Compiled
+from kscript.driver.containers import Dict, List
+from kscript.driver.inferred import InferredKernel
 from kscript.driver.kernel import Kernel
-from kscript.driver.signature import bind_sizes, interface_of
+from kscript.driver.signature import bind_sizes
 from kscript.driver.work import float_operations
 from kscript.ir.limits import deep_recursion
 from kscript.runtime import dlpack
@@ -23,6 +26,7 @@ from kscript.runtime.device import device_named, device_of
 
 _SAMPLE_SECONDS, _TOTAL_SECONDS = 0.002, 0.25
 _FEWEST_SAMPLES = 3
+_CHANGEABLE = (list, dict, List, Dict)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -83,6 +87,9 @@ class _Snapshot:
 
     def __init__(self, values: Sequence[Any]) -> None:
         self._saved: list[tuple[Any, Any]] = []
+        self._containers: list[tuple[Any, Any]] = [
+            (value, value.copy()) for value in values if isinstance(value, _CHANGEABLE)
+        ]
         for value, view in _arrays_in(values):
             if isinstance(value, DeviceArray):
                 self._saved.append((value, value.numpy()))
@@ -93,9 +100,13 @@ class _Snapshot:
 
     def differs(self) -> bool:
         on_host = (pair for pair in self._saved if isinstance(pair[0], np.ndarray))
-        return any(view.tobytes() != saved.tobytes() for view, saved in on_host)
+        grew = any(len(container) != len(saved) for container, saved in self._containers)
+        return grew or any(view.tobytes() != saved.tobytes() for view, saved in on_host)
 
     def restore(self) -> None:
+        for container, saved in self._containers:
+            container.clear()
+            (container.extend if isinstance(container, MutableSequence) else container.update)(saved)
         for array, saved in self._saved:
             if isinstance(array, DeviceArray):
                 copy(array, saved)
@@ -134,27 +145,32 @@ def timer_for(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, 
     return timeit.Timer(statement, timer=clock, globals={"fn": fn, "kwargs": kwargs, **names})
 
 
+def _own(value: Any) -> Any:
+    """A list or a dict is copied. The arrays in it are not."""
+    return shallow_copy(value) if isinstance(value, (MutableSequence, MutableMapping)) else value
+
+
 def benchmark(fn: Any, /, *args: Any, **kwargs: Any) -> Timing:
     """Time `fn(*args, **kwargs)` for a kernel, a `Schedule` or any function. The arguments are left as they were."""
     fn = fn if callable(fn) else build(fn)
-    function = fn.function if isinstance(fn, Kernel) else fn.kernel.function if isinstance(fn, Compiled) else None
+    fn = fn.specialize(*args, **kwargs) if isinstance(fn, InferredKernel) else fn
+    args, kwargs = tuple(map(_own, args)), {name: _own(value) for name, value in kwargs.items()}
     values = written = [*args, *kwargs.values()]
     if isinstance(fn, Kernel):
-        fn = fn.for_device(device_of(values))
+        fn = fn.for_call(device_of(values), args, kwargs)
+    function = fn.kernel.function if isinstance(fn, Compiled) and not fn.interface.needs_python else None
     if function is not None:
-        with deep_recursion():
-            interface = interface_of(function)
-        values = interface.bind(args, kwargs)
-        written = [value for parameter, value in zip(interface.parameters, values, strict=True) if parameter.written]
+        values = fn.interface.bind(args, kwargs)
+        written = [value for each, value in zip(fn.interface.parameters, values, strict=True) if each.written]
     before = _Snapshot(written)
     try:
         moved = sum(view.nbytes for _, view in _arrays_in([*values, fn(*args, **kwargs)]))
         samples = tuple(_samples(timer_for(fn, args, kwargs), written, before))
     finally:
         before.restore()
-    if function is None:
+    if function is None or any(buffer.container for buffer in function.arguments):
         return Timing(samples, None, moved)
-    given = zip(interface.parameters, values, strict=True)
+    given = zip(fn.interface.parameters, values, strict=True)
     arrays = [scalar(function.name, each, value) if each.rank is None else _view(value) for each, value in given]
     with deep_recursion():
         return Timing(samples, float_operations(function.body, bind_sizes(function, arrays)), moved)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import inspect
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -19,6 +21,7 @@ from kscript.script.source import Source
 from kscript_cpu.callable import NativeCallable, native_calls
 
 if TYPE_CHECKING:
+    from kscript.driver.compiled import Compiled
     from kscript.target import Target
     from kscript_cpu.selector import Selector
 
@@ -157,6 +160,9 @@ class InferredKernel(_Choosing, Kernel):
             self._chosen[exact] = self._for_signature(exact) if needs_exact else typed
         return self._chosen[exact]
 
+    def for_call(self, device: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Compiled:
+        return self._choose(args, kwargs).for_device(device)
+
     def specialize(self, /, *args: Any, **kwargs: Any) -> Kernel:
         """The typed kernel that a call with these arguments runs, which can be printed and scheduled."""
         return self._choose(args, kwargs)
@@ -169,6 +175,10 @@ class InferredKernel(_Choosing, Kernel):
         """What `ks.build` gives. It compiles for each signature at the first call with it."""
         return _Built(self, target)
 
+    def script(self) -> str:
+        """The source as it was written. Blocks show in the script of a typed kernel."""
+        return ast.unparse(self.source.tree) + "\n"
+
     def __eq__(self, other: object) -> bool:
         return self is other
 
@@ -179,8 +189,18 @@ class InferredKernel(_Choosing, Kernel):
         return f"<kernel {self.__name__}({', '.join(self._python_signature.parameters)}) with inferred types>"
 
     def __reduce__(self) -> Any:
-        """By name, as for a function."""
+        """By its source, or if that captures something unusual, by name like a function."""
+        import cloudpickle
+
+        from kscript.driver.closure import close
+
+        if closed := close(self.source):
+            return _unpickle, (cloudpickle.dumps((closed.source, *self._options)),)
         return getattr(self, "__qualname__", self.__name__)
+
+
+def _unpickle(data: bytes) -> InferredKernel:
+    return InferredKernel(*pickle.loads(data))
 
 
 @native_calls

@@ -95,6 +95,10 @@ class Kernel(NativeCallable):
             if device == "cpu":
                 share_entry(compiled, self)
 
+    def for_call(self, device: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Compiled:
+        """What a call with these arguments runs on this device."""
+        return self.for_device(device)
+
     def for_device(self, device: str) -> Compiled:
         """What calls with arrays on this device run."""
         if device not in self._compiled:

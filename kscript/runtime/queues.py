@@ -96,8 +96,8 @@ class Queue:
                 raise TypeError(f"after takes the events that submit gives, but got {event!r}")
         if not callable(fn):
             raise TypeError(f"a task is a kernel or a function, followed by its arguments, but got {fn!r}")
-        if hasattr(type(fn), "for_device"):
-            fn = fn.for_device(self.device)  # type: ignore[attr-defined]
+        if hasattr(type(fn), "for_call"):
+            fn = fn.for_call(self.device, args, kwargs)  # type: ignore[attr-defined]
         event = Event(self, (fn, args, kwargs, earlier, contextvars.copy_context()))
         with self._news:
             if self._has_thread:

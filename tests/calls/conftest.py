@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
@@ -14,7 +13,7 @@ def python(tmp_path, tmp_path_factory):
     def run(script, *arguments, **environment):
         path = tmp_path / "script.py"
         path.write_text(textwrap.dedent(script))
-        variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])} | environment
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment
         if variables.pop("PYTHONDONTWRITEBYTECODE", None):
             variables.setdefault("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
         command = [sys.executable, path, *map(str, arguments)]

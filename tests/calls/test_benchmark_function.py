@@ -36,3 +36,16 @@ def test_arguments_are_restored_after_an_error():
     with pytest.raises(IndexError):
         ks.benchmark(gather, whole_numbers(2), np.array([0, 1, 2]), out)
     assert np.isnan(out).all()
+
+
+@pytest.mark.parametrize("make", [list, ks.List])
+def test_a_kernel_without_annotations_and_its_list(make):
+    @ks.kernel
+    def bump(items):
+        items[0] += 1
+
+    items = make([5])
+    assert ks.benchmark(bump, items).min > 0
+    assert list(items) == [5]
+    ks.Queue().submit(bump, items).wait()
+    assert list(items) == [6]
