@@ -49,7 +49,8 @@ def _cells(uses: Uses, depth: int, sizes: Mapping[Var, int]) -> int:
         boxes.append(_box(access, min(depth, len(access.site.path)), values, shape))
         moving = feeding(access.path, access.indices)
         inner = (var for level in access.path[depth:] if level.index is None for var in level.ranges)
-        counts[access.indices] = prod(extents[var] for var in inner if var in moving)
+        count = prod(extents[var] for var in inner if var in moving)
+        counts[access.indices] = count if access.touch.place.certain else prod(shape)
     sides = (max(side.stop for side in axis) - min(side.start for side in axis) for axis in zip(*boxes, strict=True))
     return min(prod(max(side, 0) for side in sides), sum(counts.values()))
 

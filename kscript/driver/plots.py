@@ -73,7 +73,7 @@ def plot_order(function: Function, block: Block, sizes: Mapping[Var, int], ax: A
     """Number the cells in the order of their first visit. Rows and columns are the last two spatial axes."""
     visits = list(islice(_visits(function.body, block, dict(sizes)), _MOST_ITERATIONS + 1))
     if len(visits) > _MOST_ITERATIONS:
-        raise ValueError(f'block "{block.name}" runs too many times to draw; pass smaller sizes')
+        raise ValueError(f'the loops of block "{block.name}" are too long to draw; use smaller sizes or tiles')
     shown = sorted(sorted(range(len(block.axes)), key=lambda n: block.axes[n].kind == "S")[-2:])
     cells = list(dict.fromkeys((0, 0, *(visit[n] for n in shown))[-2:] for visit in visits if visit is not None))
     if not cells:

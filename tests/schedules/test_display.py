@@ -118,6 +118,16 @@ def test_explain_takes_a_whole_axis_for_an_index_from_data():
         ks.Schedule(scatter).explain({"K": 1})
 
 
+def test_explain_takes_a_whole_axis_for_a_bound_from_data():
+    @ks.kernel
+    def clear(ends: ks.int64[N], out: ks.int8[M]):
+        for i in range(N):
+            for j in range(ends[i]):
+                out[j] = 0
+
+    assert table(ks.Schedule(clear), N=1, M=100)["i"][2] == "108 B"
+
+
 def test_the_order_drawn_is_that_of_the_loops(sch):
     tiles = [(i, j) for i in (0, 2) for j in (0, 4)]
     expected = [
