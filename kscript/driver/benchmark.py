@@ -3,7 +3,7 @@
 import statistics
 import time
 import timeit
-from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import suppress
 from copy import copy as shallow_copy
 from dataclasses import dataclass
