@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator
 from random import Random
 from typing import TYPE_CHECKING, Any
 
+from kscript.driver.build import lower
 from kscript.driver.schedule import Schedule
+from kscript.errors import ScheduleError
 from kscript.target import Target, as_target
 from kscript.testing.checking import Checker
 from kscript.testing.plans import Elements, Sizes, require_hypothesis
@@ -21,8 +23,20 @@ _STRIDED_EVERY = 8  # schedules, since strided arrays are compiled for separatel
 
 def _random_schedule(thing: object, random: Random, target: str | Target, max_steps: int) -> Schedule:
     sch = thing.copy() if isinstance(thing, Schedule) else Schedule(unscheduled(thing))
+    given = len(sch.trace)
     take_steps(sch, random, random.randint(1, max_steps), on_gpu=as_target(target).kind != "cpu")
+    while as_target(target).is_gpu and len(sch.trace) > given and not _fits(sch, target):
+        sch.undo()
     return sch
+
+
+def _fits(sch: Schedule, target: str | Target) -> bool:
+    """Whether the loops make launches that a GPU can run, which only shows once they are all in place."""
+    try:
+        lower(sch, target)
+    except ScheduleError:
+        return False
+    return True
 
 
 def _check_max_steps(max_steps: int) -> None:

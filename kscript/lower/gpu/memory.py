@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import prod
 
 from kscript.arith.convert import to_expr, to_poly
-from kscript.errors import KernelError
+from kscript.errors import KernelError, ScheduleError
 from kscript.ir.build import ZERO
 from kscript.ir.launches import BLOCK_AXES, host_can_evaluate
 from kscript.ir.nodes import Allocate, Binary, Block, Body, Buffer, Expr, For, Reduce, Stmt
