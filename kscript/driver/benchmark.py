@@ -14,7 +14,6 @@ import numpy as np
 from kscript.driver.build import build
 from kscript.driver.compiled import Compiled
 from kscript.driver.containers import Dict, List
-from kscript.driver.inferred import InferredKernel
 from kscript.driver.kernel import Kernel
 from kscript.driver.signature import bind_sizes
 from kscript.driver.work import float_operations
@@ -153,7 +152,6 @@ def _own(value: Any) -> Any:
 def benchmark(fn: Any, /, *args: Any, **kwargs: Any) -> Timing:
     """Time `fn(*args, **kwargs)` for a kernel, a `Schedule` or any function. The arguments are left as they were."""
     fn = fn if callable(fn) else build(fn)
-    fn = fn.specialize(*args, **kwargs) if isinstance(fn, InferredKernel) else fn
     args, kwargs = tuple(map(_own, args)), {name: _own(value) for name, value in kwargs.items()}
     values = written = [*args, *kwargs.values()]
     if isinstance(fn, Kernel):
@@ -168,7 +166,7 @@ def benchmark(fn: Any, /, *args: Any, **kwargs: Any) -> Timing:
         samples = tuple(_samples(timer_for(fn, args, kwargs), written, before))
     finally:
         before.restore()
-    if function is None or any(buffer.container for buffer in function.arguments):
+    if function is None:
         return Timing(samples, None, moved)
     given = zip(fn.interface.parameters, values, strict=True)
     arrays = [scalar(function.name, each, value) if each.rank is None else _view(value) for each, value in given]

@@ -52,7 +52,7 @@ class Handing(Compiled):
         values = args if len(args) == self._positional and not kwargs else self.interface.bind(args, kwargs)
         made = [kind() for kind in self._made]
         arguments = [*values, *[container.storage.handle for container in made]]
-        results = list(self._call_with_containers(arguments) if self._given else self.inner(*arguments))
+        results = list(self._call_with_containers(arguments) if self._given else self.inner(*arguments) or ())
         for back in self._handed_back:
             value = (*values, *made)[back.param]
             results.insert(back.position, np.array(value) if back.as_array else value)

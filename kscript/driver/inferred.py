@@ -18,11 +18,11 @@ from kscript.ir.limits import deep_recursion
 from kscript.script.annotations import Buffer, ElementType
 from kscript.script.containers import Container
 from kscript.script.source import Source
+from kscript.target import Target
 from kscript_cpu.callable import NativeCallable, native_calls
 
 if TYPE_CHECKING:
     from kscript.driver.compiled import Compiled
-    from kscript.target import Target
     from kscript_cpu.selector import Selector
 
 Signature = tuple[object, ...]

@@ -38,6 +38,11 @@ def unscheduled(thing: object) -> Kernel:
     kernel = thing if isinstance(thing, Kernel) else getattr(thing, "original", None) or getattr(thing, "kernel", None)
     if not isinstance(kernel, Kernel):
         raise TypeError(f"ks.testing takes a kernel, a Schedule or what ks.build returns, not {thing!r}")
+    if any(buffer.container for buffer in kernel.function.arguments):
+        raise TypeError(
+            f"ks.testing cannot draw cases for {kernel.__name__}, which has a list, a dict or a result whose length "
+            "depends on data; compare it with its py_func in a hypothesis test"
+        )
     return kernel
 
 
@@ -79,7 +84,9 @@ def call_with(function: Function, call: Callable[..., Any], arguments: dict[str,
     """Every array of the call as it stands afterwards, with the results."""
     keywords = {param.name: arguments[param.name] for param in function.params if param.keyword_only}
     returned = call(*(value for name, value in arguments.items() if name not in keywords), **keywords)
+    handed_back = {back.position for back in function.handed_back}
     results = returned if function.returns_tuple else (returned,)[: len(function.results)]
+    results = [value for position, value in enumerate(results) if position not in handed_back]
     arrays = {param.value: arguments[param.name] for param in function.params if isinstance(param.value, Buffer)}
     return arrays | {result.buffer: np.asarray(value) for result, value in zip(function.results, results, strict=True)}
 

@@ -215,3 +215,9 @@ def test_nothing_outlives_a_call_that_fails(monkeypatch):
 def test_a_gpu_refuses_containers():
     with pytest.raises(ks.KernelError, match="only on the CPU"):
         ks.build(positives.specialize(np.ones(3)), "cuda-sim")
+
+
+def test_timing_leaves_a_container_as_it_was():
+    items = ks.List([1])
+    assert ks.benchmark(parse("def f(c):\n    c.append(2)"), items).median > 0
+    assert items == [1]

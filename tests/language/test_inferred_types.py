@@ -38,7 +38,7 @@ def test_specialize_gives_a_kernel_to_schedule():
     with pytest.raises(TypeError, match="float32"):
         typed(np.arange(3), 0.5)
     with pytest.raises(TypeError, match=r"total\.specialize"):
-        total.script()
+        ks.Schedule(total)
 
 
 def test_annotations_still_hold_where_they_are_given():
@@ -69,8 +69,9 @@ def test_arguments_without_a_type(args, message):
         total(*args)
 
 
-def test_pickles_by_name():
-    assert pickle.loads(pickle.dumps(total)) is total
+def test_pickles_with_what_it_calls():
+    kernel = parse("def f(a, extra=2):\n    return total(a) + np.int8(extra)", total=total)
+    assert pickle.loads(pickle.dumps(kernel))(np.arange(4)) == 8
 
 
 def test_enumerate_zip_reversed_and_rows():

@@ -30,7 +30,7 @@ from kscript.script.parser import (
     expressions,
     indexing,
     inlining,
-    loops,
+    ranges,
     temporaries,
 )
 from kscript.script.parser.context import Context
@@ -271,7 +271,7 @@ def _pick(context: Context, node: ast.Call) -> object:
 
 
 def _refusal(callee: object, name: str) -> KernelError:
-    if loops.is_iterator(callee):
+    if ranges.is_iterator(callee):
         return KernelError(f"{name}(...) belongs at the head of a loop", hint=f"Write `for i in {name}(...):`.")
     if callee is functions.block or callee is functions.init:
         return KernelError(f"{name}(...) opens a block of statements", hint=f"Write `with {name}(...):`.")

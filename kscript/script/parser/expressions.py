@@ -92,7 +92,11 @@ def _evaluate(context: Context, node: ast.expr) -> object:
 
 def evaluate_all(context: Context, nodes: Sequence[ast.expr], earlier: tuple[object, ...] = ()) -> list[object]:
     """Several expressions from left to right, after those evaluated `earlier`, with `*tuple` spread out."""
-    steps = [partial(evaluate, context, node.value if isinstance(node, ast.Starred) else node) for node in nodes]
+
+    def step(node: ast.expr) -> Callable[[], object]:
+        return lambda: evaluate(context, node)  # `partial` would use up the C stack, which Python 3.12 keeps short
+
+    steps = [step(node.value if isinstance(node, ast.Starred) else node) for node in nodes]
     first, *things = context.in_order([lambda: earlier, *steps])
     results = list(first) if isinstance(first, tuple) else []
     for node, thing in zip(nodes, things, strict=True):

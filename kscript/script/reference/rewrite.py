@@ -341,7 +341,8 @@ def _is_ellipsis(node: ast.expr) -> bool:
 
 
 def _scalar_type(annotation: object) -> object:
-    return annotation if isinstance(annotation, (ElementType, type, str, np.dtype)) else None
+    is_type = isinstance(annotation, (ElementType, type, str, np.dtype))
+    return annotation if is_type and not is_container_class(annotation) else None
 
 
 def _located(node: Any, place: Any) -> Any:
