@@ -72,7 +72,7 @@ def softmax(m, n):
     return sch
 
 
-def _prepared(schedule, *arrays):
+def prepared(schedule, *arrays):
     tensors = [tvm.runtime.tensor(array) for array in arrays]
     return functools.partial(build(schedule), *tensors), np.from_dlpack(tensors[-1])
 
@@ -80,11 +80,11 @@ def _prepared(schedule, *arrays):
 def prepare(name, arguments):
     """Pairs of a call and its output. The matrices are padded to whole tiles beforehand, which is not timed."""
     if name == "softmax" and arguments[0].shape[1] % LANES == 0:
-        yield _prepared(softmax(*arguments[0].shape), *arguments)
+        yield prepared(softmax(*arguments[0].shape), *arguments)
     if name == "matmul":
         A, B, C = arguments
         for rows in (4, 6):
             below, right = (0, -len(C) % rows), (0, -C.shape[1] % (2 * LANES))
             padded = np.pad(A, (below, (0, 0))), np.pad(B, ((0, 0), right)), np.pad(C, (below, right))
-            call, output = _prepared(matmul(*padded[0].shape, padded[1].shape[1], rows), *padded)
+            call, output = prepared(matmul(*padded[0].shape, padded[1].shape[1], rows), *padded)
             yield call, output[: C.shape[0], : C.shape[1]]
