@@ -148,12 +148,12 @@ class ExpressionEmitter(ABC):
                 return first if dtype is INT64 else self.indices.cast(first, dtype)
         values = [self.indices.value(arg) for arg in args]
         match expr:
-            case Binary(op):
-                return self.ops.binary(op, *values)
-            case Compare(op):
-                return self.ops.compare(op, *values)
-            case Unary(op):
-                return self.ops.prefix(op, *values)
+            case Binary():
+                return self.ops.binary(expr.op, *values)
+            case Compare():
+                return self.ops.compare(expr.op, *values)
+            case Unary():
+                return self.ops.prefix(expr.op, *values)
             case Call(name, _, dtype):
                 return self.ops.primitive(name, dtype, values)
         result = self.ops.cast(values[0], expr.dtype)
@@ -172,11 +172,19 @@ class ExpressionEmitter(ABC):
             given = self.ops.unary("freeze", given) if given.known is None else given
         label = expr.label.replace("{", "{{").replace("}", "}}")
         fault = Fault("index", f"index {{}} is out of bounds for {label} with size {{}}", expr.span)
-        position = given
-        if expr.from_end:
-            position = self.ops.select(self.ops.test("icmp slt", given, 0), self.ops.op("add", given, size), given)
-        self.check(self.ops.test("icmp uge", position, size), fault, lambda: [given, size])
-        return index if index.offsets and not expr.from_end else position
+        outside = self.ops.test("icmp uge", given, size)
+        if not expr.from_end:
+            self.check(outside, fault, lambda: [given, size])
+            return index if index.offsets else given
+
+        def from_end() -> str:
+            position = self.ops.select(outside, self.ops.op("add", given, size), given)
+            self.check(self.ops.test("icmp uge", position, size), fault, lambda: [given, size])
+            return position.ref
+
+        # Most indices are not negative, and they pass with a single comparison.
+        unusual = self.ops.any(self.in_running_lanes(outside)).ref
+        return Value(INT64, self.function.choose(unusual, from_end, lambda: given.ref, given.type, False), given.lanes)
 
     # Lazy choices
 

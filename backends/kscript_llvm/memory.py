@@ -154,7 +154,8 @@ class Memory:
         return self._ops.shuffle(parts, picks)
 
     def _load_chunks(self, storage: Storage, index: Index, mask: Mask, width: int, starts: list[int]) -> Value:
-        parts, found = [], {}
+        parts = []
+        found: dict[int, int] = {}
         for number, start in enumerate(starts):
             wanted = TRUE if mask.is_full else self._chunk_mask(mask, index.offsets, start, width)
             parts.append(self._read_masked(storage, self._shifted(storage, index, start), width, wanted))
@@ -281,7 +282,13 @@ class Memory:
         self._function.do(self._ops.intrinsic(name, "void", (cells.type, cells.ref), *addresses))
 
     def _write(self, storage: Storage, address: str, cells: Value) -> None:
-        self._function.do(f"store {cells.typed}, ptr {address}, {self._aligned(storage, cells.lanes)}")
+        width = self._target.vector_bytes // storage.cell.bytes
+        if cells.lanes <= width or storage.stack_size is not None or self.vectors_are_aligned:
+            self._function.do(f"store {cells.typed}, ptr {address}, {self._aligned(storage, cells.lanes)}")
+            return
+        for start in range(0, cells.lanes, width):  # LLVM would store them last to first, which fills lines slowly.
+            part = self._ops.shuffle([cells], range(start, start + width))
+            self._write(storage, self._function.element(ELEMENT[storage.cell], address, start), part)
 
     def _blend(self, storage: Storage, address: str, cells: Value, wanted: Value) -> None:
         if not wanted.known:

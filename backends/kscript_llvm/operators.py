@@ -68,11 +68,13 @@ class Operators(Instructions):
                 return self.op("frem", first, args[1])
             case "abs" if dtype.kind == "int":
                 return self.pure_call(f"abs.{first.suffix}", dtype, first.lanes, first, FALSE)
+            case "muladd" if dtype.is_float and "reassoc" in self.flags:  # Apart, a chain of sums can be regrouped.
+                return self.op(f"fadd contract {self.flags}", self.op("fmul contract", first, args[1]), args[2])
             case "fma" | "muladd" if not dtype.is_float:
                 return self.op("add", self.op("mul", first, args[1]), args[2])
         if not dtype.is_float:
             return first  # Rounding an integer, or the magnitude of an unsigned one.
-        return self.elementwise(_FLOAT_INTRINSICS.get(name, name), *args, flags=self.flags if name == "muladd" else "")
+        return self.elementwise(_FLOAT_INTRINSICS.get(name, name), *args)
 
     def _extreme(self, op: BinaryOp, left: Value, right: Value) -> Value:
         if not left.dtype.is_float:

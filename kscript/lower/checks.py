@@ -1,15 +1,20 @@
-"""An index that a loop checks in every iteration, and that stays put or rises by one, is checked before the loop."""
+"""Fewer checks of indices: none where the type or form is proof enough, and one before a loop where that will do.
+
+It does for an index that every iteration checks, and that stays put or rises by one.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from kscript.arith.convert import is_pure, to_poly
+from kscript.arith.poly import Poly, combine
 from kscript.ir.build import ONE
 from kscript.ir.nodes import (
     Allocate,
     Assert,
     Binary,
     Body,
+    Cast,
     Checked,
     Compare,
     Expr,
@@ -23,9 +28,11 @@ from kscript.ir.nodes import (
 )
 from kscript.ir.traverse import (
     all_expressions,
+    bottom_up,
     bound_inside,
     expressions,
     find,
+    map_expressions,
     map_operands,
     operands,
     rewrite_expressions,
@@ -36,12 +43,44 @@ from kscript.ir.traverse import (
 )
 from kscript.lower.guards import trim
 from kscript.lower.queries import calls_out, jumps
-from kscript.lower.scopes import Scope, rewrite_loops
+from kscript.lower.scopes import Scope, descend, rewrite_loops
+
+_DEEPEST_RANGE = 4  # of nested clamps
 
 
 def hoist_checks(body: Body, scope: Scope) -> Body:
     has_checks = any(isinstance(expr, Checked) for expr in all_expressions(body))
-    return rewrite_loops(body, scope, _with_checks_before) if has_checks else body
+    return rewrite_loops(_without_needless_checks(body, scope), scope, _with_checks_before) if has_checks else body
+
+
+def _without_needless_checks(body: Body, scope: Scope) -> Body:
+    def unchecked(expr: Expr) -> Expr:
+        if isinstance(expr, Checked) and (size := scope.exact(expr.size)):
+            low, high = _range_of(expr.value, scope)
+            return expr.value if low and high and scope.proves(low, size - high - 1) else expr
+        return expr
+
+    change = bottom_up(unchecked)
+    return tuple(descend(map_expressions(stmt, change), scope, _without_needless_checks) for stmt in body)
+
+
+def _range_of(index: Expr, scope: Scope, depth: int = 0) -> tuple[Poly | None, Poly | None]:
+    """The least and greatest value that a narrow type, a mask, a remainder or a clamp leaves to an index from data."""
+    if (exact := scope.exact(index)) or depth > _DEEPEST_RANGE:
+        return exact, exact
+    match index:
+        case Cast(_, value) if not value.dtype.is_float and value.dtype.bits <= 16:
+            return Poly.of(int(value.dtype.lowest)), Poly.of(int(value.dtype.highest))
+        case Binary("and", _, mask) if (most := scope.exact(mask)) and scope.proves(most):
+            return Poly.of(0), most
+        case Binary("mod", _, divisor) if (size := scope.exact(divisor)) and scope.proves(size - 1):
+            return Poly.of(0), size - 1
+        case Binary("min" | "max" as op, left, right):
+            lows, highs = zip(*(_range_of(each, scope, depth + 1) for each in (left, right)), strict=True)
+            sure, either = (lows, highs) if op == "min" else (highs, lows)
+            ends = combine(op, sure) if all(sure) else None, either[0] or either[1]
+            return ends if op == "min" else ends[::-1]
+    return None, None
 
 
 def _with_checks_before(loop: For, scope: Scope) -> Stmt | Body:

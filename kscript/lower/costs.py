@@ -25,7 +25,7 @@ from kscript.ir.nodes import (
     Var,
     While,
 )
-from kscript.ir.traverse import bodies, expressions, operands, statements
+from kscript.ir.traverse import all_expressions, bodies, expressions, operands, statements
 from kscript.lower.queries import allocated, extent_of, is_spelled_out, repeats, uses
 from kscript.lower.scopes import Scope, descend
 from kscript.target import Target
@@ -34,6 +34,7 @@ _MATH_INSTRUCTIONS = 20
 _DIVISION_INSTRUCTIONS = 6
 _INSTRUCTIONS_PER_CYCLE = 2
 _UNKNOWN_TRIPS = 128  # of a loop whose length depends on data
+_LEAST_BYTES = 32
 _MOST_REGISTERS = 4  # for one value
 
 
@@ -96,6 +97,11 @@ def is_tile(loop: For, target: Target) -> bool:
     return is_spelled_out(loop) and (loop.kind is LoopKind.UNROLLED or (extent_of(loop) or 0) <= longest)
 
 
+def least_lanes(body: Body, target: Target) -> int:
+    """Enough to outweigh the cost of a loop's own instructions."""
+    return register_lanes(body, target) * max(_LEAST_BYTES // target.vector_bytes, 1)
+
+
 def most_lanes(body: Body, target: Target) -> int:
     """An inner loop's updates wait for each other, unless there are many registers of them."""
     return register_lanes(body, target) * _MOST_REGISTERS * (2 if repeats(body) else 1)
@@ -115,7 +121,9 @@ def best_lanes(loop: For, target: Target) -> int:
     if chains:
         return lanes * max([count for count in (2, _MOST_REGISTERS) if count * chains <= room], default=1)
     narrowest = min((use.cell.dtype.bytes for use in found if loop.var in use.variables), default=8)
-    return min(max(2 * lanes, target.vector_bytes // narrowest), _MOST_REGISTERS * lanes)
+    has_math = any(isinstance(expr, Call) and expr.name in MATH for expr in all_expressions(loop.body))
+    wanted = 2 * lanes if has_math else least_lanes(loop.body, target)  # Long formulas gain from being interleaved.
+    return min(max(wanted, target.vector_bytes // narrowest), _MOST_REGISTERS * lanes)
 
 
 def constant_bound(value: Poly) -> int | None:

@@ -22,7 +22,7 @@ from kscript.ir.nodes import (
     Var,
 )
 from kscript.ir.traverse import substitute, substitution
-from kscript.lower.costs import best_lanes, constant_bound, instructions, is_tile, most_lanes, register_lanes
+from kscript.lower.costs import best_lanes, constant_bound, instructions, is_tile, least_lanes, most_lanes
 from kscript.lower.flatten import step_of
 from kscript.lower.guards import Limits, trim
 from kscript.lower.interior import lifted_facts, strongest
@@ -104,7 +104,7 @@ class _Strips:
         is_awkward = has_clamps or not all(target.masks(cell.dtype.bytes) for cell in moving)
         if is_awkward and not repeats(body) and (has_clamps or instructions(body, target) <= _MOST_SCALAR_INSTRUCTIONS):
             return 1
-        return min(register_lanes(body, target), self._lanes)
+        return min(least_lanes(body, target), self._lanes)
 
     def _let(self, role: str, value: Expr) -> Expr:
         if isinstance(value, (Var, Const)):
@@ -162,6 +162,8 @@ class _Strips:
     def _edges(self, start: Expr, first: Expr, done: Expr, stop: Expr) -> Body:
         """One loop over `range(start, first)` and `range(done, stop)`."""
         loop, lanes = self._loop, self._edge_lanes
+        if lanes == self._lanes and first is start and not self._limits.stops:  # One vector at most is left.
+            return (If(Compare("lt", done, stop), _vector(loop.var, done, lanes, loop.body, _op("sub", stop, done))),)
         step, position = Var(f"{loop.name}_edge"), Var(f"{loop.name}_at")
         count, end = _ceil_div(_op("sub", stop, done), lanes), stop
         place = _op("add", done, _op("mul", step, lanes))
