@@ -43,8 +43,9 @@ def _spare_registers(way: Contraction) -> int:
     """For the value that is broadcast, and for what is worked out from it unless that is one multiply-add."""
     (update,) = find(Reduce, way.site.block.body)
     match update.values:
-        case (Binary("mul", left, right),) if update.reducer == "add" and _is_operand(left) and _is_operand(right):
-            return 1 if not find(Allocate, way.site.block.body) and right.dtype.is_float else 3
+        case (Binary("mul", left, right),) if update.reducer == "add" and right.dtype.is_float:
+            is_plain = len(way.panels) == len(way.others) == 1 and not find(Allocate, way.site.block.body)
+            return 1 + (not _is_operand(left)) + (not _is_operand(right)) if is_plain else 3
     return 3
 
 
@@ -95,7 +96,7 @@ def choose_blocking(plan: Planner, way: Contraction, is_matrix: bool, threads: b
     if is_shallow:  # The time goes in writing the results, which is fastest along whole rows.
         task_rows, task_columns = 96, 1024
     elif staged:
-        task_rows, task_columns = min(room // 2 // _WIDE, 240), 128
+        task_rows, task_columns = 240, 256
     else:
         task_rows = 512 if packed and is_matrix else 96
         task_columns = min(room // (depth or 1024), 64) if is_wide else width

@@ -8,11 +8,13 @@ from kscript.arith.poly import Poly
 # Each question may double the variants of a kernel.
 _MAX_QUESTIONS = 4
 
+Answer = Callable[[Poly], bool | None]  # whether a polynomial over sizes is not negative; None for usual sizes
+
 
 class Choices:
-    """`answer` says whether a polynomial over sizes is not negative. `knobs` override the rules' defaults by name."""
+    """`knobs` override the rules' defaults by name."""
 
-    def __init__(self, known: Context, answer: Callable[[Poly], bool], knobs: Mapping[str, int] | None = None) -> None:
+    def __init__(self, known: Context, answer: Answer, knobs: Mapping[str, int] | None = None) -> None:
         self._known, self._answer, self._knobs = known, answer, knobs or {}
         self.answers: list[bool] = []
         self.facts: list[Poly] = []
@@ -25,7 +27,8 @@ class Choices:
             return self._known.proves(claim)
         if len(self.answers) == _MAX_QUESTIONS or not size.is_fixed:
             return usually
-        self.answers.append(self._answer(claim))
+        answer = self._answer(claim)
+        self.answers.append(usually if answer is None else answer)
         self.facts.append(claim if self.answers[-1] else -claim - 1)
         self._known = self._known.with_facts(self.facts[-1:])
         return self.answers[-1]

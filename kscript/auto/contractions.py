@@ -7,10 +7,11 @@ from kscript.analysis.accesses import Access, accesses
 from kscript.analysis.rewrite import loops_in
 from kscript.analysis.sites import Site
 from kscript.arith.convert import to_poly
-from kscript.auto.nest import Nest, extent_of, is_box
+from kscript.auto.nest import Nest, extent_of
 from kscript.auto.patterns import distance, mentions
 from kscript.auto.planner import Planner
 from kscript.ir.nodes import For, Var
+from kscript.ir.traverse import variables
 from kscript.schedule.edit import site_for
 from kscript.schedule.handles import outputs
 from kscript.schedule.placement import producers
@@ -44,7 +45,7 @@ def pairings(nest: Nest, site: Site) -> list[Contraction]:
     loops, own = nest.loops_of(site), [access for access in accesses(site) if access.touch.private_depth is None]
     results = [access for access in own if access.touch.writes]
     kinds = {var: axis.kind for axis in site.block.axes for var in site.bindings[axis.var].variables}
-    if len(results) != 1 or not results[0].touch.update or loops_in(site.block.body) or not is_box(loops):
+    if len(results) != 1 or not results[0].touch.update or loops_in(site.block.body):
         return []
     spatial, reducing = ([loop for loop in loops if kinds.get(loop.var) == kind] for kind in "SR")
     if len(spatial) + len(reducing) < len(loops) or any(mentions(results[0], loop.var) for loop in reducing):
@@ -54,12 +55,10 @@ def pairings(nest: Nest, site: Site) -> list[Contraction]:
     for rows, columns in permutations([loop for loop in spatial if extent_of(loop) != 1], 2):
         panels = [access for access in operands if mentions(access, columns.var)]
         others = [access for access in operands if mentions(access, rows.var)]
-        if (
-            panels
-            and others
-            and not set(panels) & set(others)
-            and not any(i.has_data for p in panels for i in p.indices)
-        ):
+        is_gathered = any(index.has_data for panel in panels for index in panel.indices)
+        ragged = {var for loop in loops for var in variables(loop.start, loop.stop) if var in nest.loops}
+        is_box_or_triangle = ragged <= {rows.var}
+        if panels and others and set(panels).isdisjoint(others) and not is_gathered and is_box_or_triangle:
             found.append(Contraction(site, results[0], spatial, reducing, rows, columns, panels, others))
     return found
 

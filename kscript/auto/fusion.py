@@ -125,15 +125,14 @@ def _pipeline(function: Function, consumer: Nest) -> list[Block]:
     """The elementwise stages that only feed the nest, directly or through each other, last first."""
     served = {site.block.name for site in consumer.sites}
     stages = []
-    for stmt in reversed(function.body[: function.body.index(consumer.loop)]):
-        blocks = blocks_in([stmt])
-        if isinstance(stmt, For) and len(blocks) == 1 and _is_map(function, blocks[0]):
-            uses = uses_by_buffer(hoist_inits(function))[outputs(function, blocks[0])[0]]
-            readers = [use for use in uses if use.site.block.name != blocks[0].name]
-            if readers and all(use.site.block.name in served and not use.touch.writes for use in readers):
-                if not is_marked(Nest(function, stmt.name)):
-                    served.add(blocks[0].name)
-                    stages.append(blocks[0])
+    earlier = function.body[: function.body.index(consumer.loop)]
+    plain = [stmt for stmt in earlier if isinstance(stmt, For) and not is_marked(Nest(function, stmt.name))]
+    for block in reversed(blocks_in(plain)):
+        uses = uses_by_buffer(hoist_inits(function))[outputs(function, block)[0]] if _is_map(function, block) else ()
+        readers = [use for use in uses if use.site.block.name != block.name]
+        if readers and all(use.site.block.name in served and not use.touch.writes for use in readers):
+            served.add(block.name)
+            stages.append(block)
     return stages
 
 

@@ -15,7 +15,7 @@ from kscript.ir.nodes import Block, For, Function, Load, Reduce, Store, While
 from kscript.ir.traverse import all_expressions, find, operands, variables
 from kscript.schedule.handles import outputs
 
-_UNROLLED_OPERATIONS = 200
+_UNROLLED_OPERATIONS = 120
 _LIGHT_OPERATIONS = 4
 _ROWS_PER_TASK = 16
 _SCALAR_COPIES = 4
@@ -105,10 +105,10 @@ def best_lanes(nest: Nest, loops: Sequence[For]) -> For:
     return min(reversed(movable), key=lambda loop: (cost_across(nest, loop), loop not in written))
 
 
-def cost_across(nest: Nest, loop: For) -> float:
+def cost_across(nest: Nest, loop: For, is_fused: bool = False) -> float:
     """The cost of the nest with `loop` across the lanes."""
     extent = extent_of(loop).constant
-    filled = 1.0 if extent is None else min(max(extent, 1) / SCATTERED, 1.0)
+    filled = 1.0 if extent is None or is_fused else min(max(extent, 1) / SCATTERED, 1.0)
     return (nest.lane_cost(loop) + nest.work() / 2) / filled
 
 
@@ -170,7 +170,7 @@ def run_across(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, thr
         sch.reorder(*names(order))
     unroll_inside(plan, nest, loops)
     inner = [loop for loop in nest.loops.values() if loop not in loops]
-    flat = [vector] if inner else flat_suffix(nest, order)
+    flat = flat_suffix(nest, order) if is_box([*order, *inner]) else [vector]
     rows, lanes = order[: len(order) - len(flat)], sch.fuse(*names(flat)) if len(flat) > 1 else vector.name
     tasks = names(rows)
     threads = threads and is_worth_threads(nest)
@@ -186,7 +186,7 @@ def run_across(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, thr
         elif not inner and _repeats_work(nest, rows[-1], vector):
             tasks[-1], row = sch.split(tasks[-1], _ROWS_PER_TASK // 2)
             sch.reorder(lanes, row)
-        if threads and len(rows) > 1:
+        if threads and rows[1:] and extent_of(plan.loop(tasks[-1])).constant not in range(2 * _ROWS_PER_TASK):
             # Finding a task's place in the fused loops takes divisions, which a short row would feel.
             tasks[-1] = sch.split(tasks[-1], _ROWS_PER_TASK)[0]
     if _gains_from_lanes(nest, vector):

@@ -38,6 +38,13 @@ def widen_totals(plan: Planner) -> None:
 def _finish_totals(plan: Planner, blocks: Sequence[str]) -> None:
     """The blocks that combine partial results have little to do."""
     for name in blocks:
+        if not plan.loops_of(name):
+            continue
+        *around, last = plan.loops_of(name)
+        nest = plan.nest(around[-1] if around and plan.loop(around[-1]).body == (plan.loop(last),) else last)
+        order = names(by_stride(nest, nest.chain))
+        if order != names(nest.chain):
+            plan.attempt("reorder", *order)
         plan.attempt("vectorize", plan.loops_of(name)[-1])
         plan.done.add(name)
 
@@ -59,55 +66,46 @@ def _scatter(plan: Planner, nest: Nest, threads: bool) -> None:
             _finish_totals(plan, _reducing_blocks(nest, nest.loop))
 
 
+def _in_blocks(plan: Planner, nest: Nest, loops: list[str], per_step: int, threads: bool) -> list[str]:
+    """Give partial results to blocks of the outermost loop that is long enough. Returns the loops of one block."""
+    sch, totals = plan.sch, _reducing_blocks(nest, nest.loop)
+    long_enough = (n for n, name in enumerate(loops[:-1]) if plan.at_least(extent_of(plan.loop(name)), _BLOCK_ROWS))
+    at = next(long_enough, len(loops) - 1)
+    size = min(_BLOCK_ELEMENTS, max(4 * TASK_OPERATIONS // per_step, 1))
+    size = 1 << size.bit_length() - 1 if at == len(loops) - 1 and not nest.children else _BLOCK_ROWS // ENOUGH_TASKS
+    blocks, inner = sch.split(loops[at], plan.knob(f"{totals[0]}.block", size, (16, 256, 2048, 32768)))
+    if at:
+        sch.reorder(blocks, *loops[:at])
+    sch.rfactor(blocks, 0)
+    if threads:
+        sch.parallel(blocks)
+    _finish_totals(plan, totals)
+    return [*loops[:at], inner, *loops[at + 1 :]]
+
+
 def reduce_along(plan: Planner, nest: Nest, threads: bool) -> str | None:
     """Schedule a nest whose outermost loop reduces. Returns a loop whose inside is still to be scheduled."""
-    sch = plan.sch
-    updates = [access for access in nest.accesses if access.touch.update and access.touch.private_depth is None]
-    if any(mentions(update, loop.var) for update in updates for loop in nest.chain if nest.reduces(loop)):
+    loops = list(takewhile(nest.reduces, nest.chain))
+    updates = [access for access in nest.arrays if access.touch.update]
+    if any(mentions(update, loop.var) for update in updates for loop in loops):
         _scatter(plan, nest, threads)
         return None
-    loops = list(takewhile(nest.reduces, nest.chain))
     is_innermost = len(loops) == len(nest.chain) and not nest.children
-    order = by_stride(nest, loops) if all(len(u.touch.update.cells) == 1 for u in updates if u.touch.update) else loops
+    order = by_stride(nest, loops)
     if order != loops:
-        sch.reorder(*names(order))
+        plan.sch.reorder(*names(order))
     flat = flat_suffix(nest, order) if is_innermost else order[-1:]
-    order_names = [*names(order[: -len(flat)]), sch.fuse(*names(flat)) if len(flat) > 1 else flat[0].name]
-    per_step = nest.work(loops)
-    wanted = (threads and is_worth_threads(nest)) or sums_floats(nest)
-    if (
-        wanted
-        and is_box(loops)
-        and plan.at_least(volume(loops), max(8 * LONG // max(per_step, 8), 2) if threads else LONG, threads)
-    ):
-        with plan.all_or_nothing():
-            # The outermost loop that is long enough to be cut into blocks.
-            at = next(
-                (
-                    n
-                    for n, name in enumerate(order_names[:-1])
-                    if plan.at_least(extent_of(plan.loop(name)), _BLOCK_ROWS)
-                ),
-                -1,
-            )
-            size = (
-                _BLOCK_ROWS // ENOUGH_TASKS
-                if at >= 0
-                else min(_BLOCK_ELEMENTS, max(4 * TASK_OPERATIONS // per_step, 1))
-            )
-            size = plan.knob(f"{nest.sites[0].block.name}.block", 1 << size.bit_length() - 1, (16, 256, 2048, 32768))
-            blocks, inner = sch.split(order_names[at], size)
-            if len(order_names) > 1:
-                sch.reorder(blocks, *order_names[: at % len(order_names)])
-            sch.rfactor(blocks, 0)
-            if threads:
-                sch.parallel(blocks)
-            order_names[at] = inner
-            _finish_totals(plan, _reducing_blocks(nest, order[at]))
+    remaining = [*names(order[: -len(flat)]), plan.sch.fuse(*names(flat)) if flat[1:] else flat[0].name]
+    per_step, threads = nest.work(loops), threads and is_worth_threads(nest)
+    enough = max(8 * LONG // max(per_step, 8), 2) if threads else LONG
+    if (threads or sums_floats(nest)) and is_box(loops) and _reducing_blocks(nest, nest.loop):
+        if plan.at_least(volume(loops), enough, threads):
+            with plan.all_or_nothing():
+                remaining = _in_blocks(plan, nest, remaining, per_step, threads)
     if not is_innermost:
-        return order_names[-1]
-    if not plan.unroll_if_short(order_names[-1], 3):
-        plan.attempt("vectorize", order_names[-1])
+        return remaining[-1]
+    if not plan.unroll_if_short(remaining[-1], 3):
+        plan.attempt("vectorize", remaining[-1])
     return None
 
 
@@ -125,9 +123,6 @@ def reduce_columns(plan: Planner, nest: Nest, loops: Sequence[For], vector: For,
     sch.reorder(*blocks, *others, strip, *names(outer), group, lanes, row)
     if blocks:
         sch.rfactor(blocks[0], 0)
-        for total in _reducing_blocks(nest, rows):
-            *around, part = plan.loops_of(total)
-            sch.reorder(part, around[-1])
         _finish_totals(plan, _reducing_blocks(nest, rows))
     sch.unroll(row)
     sch.vectorize(lanes)

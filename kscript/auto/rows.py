@@ -11,6 +11,7 @@ from kscript.auto.lanes import (
     best_lanes,
     by_stride,
     cost_across,
+    flat_suffix,
     is_worth_threads,
     run_across,
 )
@@ -43,7 +44,8 @@ def part_contractions(
 ) -> bool:
     """Each contraction needs loops of its own. Where rows pass through several stages, they do so a task at a time."""
     blocks, last = [way.site.block.name for way in ways], rows[-1]
-    has_stages = sum(len(site.path) > nest.depth + len(rows) for site in nest.sites) > 1
+    passed = {access.touch.buffer for access in nest.arrays if not access.touch.writes} & {*nest.function.temporaries}
+    has_stages = bool(passed) or sum(any(axis.kind == "R" for axis in site.block.axes) for site in nest.sites) > 1
     if threads and has_stages and len(rows) == len(nest.chain) and all(last is not way.columns for way in ways):
         is_tiled = any(last is way.rows for way in ways)
         size = plan.knob(f"{blocks[0]}.task_rows", _TASK_ROWS, (24, 48, 192))
@@ -83,7 +85,8 @@ def _suits_across(plan: Planner, nest: Nest, rows: list[For], inner: list[For], 
     is_heavy = nest.work(nest.loops.values()) > _HEAVY_OPERATIONS
     if all(map(nest.is_ordered, inner)) and not is_heavy:
         return all(lane_cost(access, vector.var) < SCATTERED for access in nest.arrays)
-    if cost_across(nest, vector) <= _cost_along(nest, rows):
+    is_fused = len(flat_suffix(nest, by_stride(nest, rows))) > 1
+    if cost_across(nest, vector, is_fused) <= _cost_along(nest, rows):
         return True
     return is_heavy and not plan.at_least(extent_of(inner[-1]), SCATTERED - 1)
 
@@ -100,11 +103,11 @@ def _interleaves(nest: Nest, rows: list[For], inner: list[For]) -> bool:
 
 def schedule_rows(plan: Planner, nest: Nest, rows: list[For], threads: bool, descend: Descend) -> bool:
     """Returns whether the nest was only parted."""
-    sch, vector = plan.sch, best_lanes(nest, rows)
+    sch, order = plan.sch, by_stride(nest, rows)
+    vector = order[-1] if flat_suffix(nest, order)[1:] else best_lanes(nest, rows)
     inner = [loop for loop in nest.loops.values() if loop not in rows]
     if _suits_across(plan, nest, rows, inner, vector):
         return _across(plan, nest, rows, inner, vector, threads)
-    order = by_stride(nest, rows)
     if order != rows:
         sch.reorder(*names(order))
     tasks, is_serial = names(order), all(map(nest.is_ordered, inner))

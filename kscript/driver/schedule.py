@@ -111,7 +111,10 @@ def _size_values(kernel: Kernel, sizes: Mapping[str, int] | None, default: int |
 
 
 def auto_schedule(kernel: Kernel, target: str | Target = "cpu", sizes: Mapping[str, int] | None = None) -> Schedule:
-    """The schedule that a plain call uses at these sizes, ready to read and edit. Sizes that are left out are large."""
+    """The schedule that a plain call uses at these sizes, ready to read and edit. Sizes that are left out are large.
+
+    Where large arrays have rows of under 8 elements, it is a schedule of the kernel specialised to that length.
+    """
     from kscript.driver import records, tuned
     from kscript.driver.compiled import Arrangement
 
@@ -120,5 +123,7 @@ def auto_schedule(kernel: Kernel, target: str | Target = "cpu", sizes: Mapping[s
     if kernel.function.auto:
         found = records.improvements(kernel, target, Arrangement((None,) * len(kernel.interface.parameters)))
         with deep_recursion():
-            sch.history = tuned.history(sch.function, target, tuned.size_class(sch.function, target, values, found))
+            history = tuned.history(sch.function, target, tuned.size_class(sch.function, target, values, found))
+        sch = sch if history[0].function is sch.function else Schedule(Kernel(history[0].function))
+        sch.history = history
     return sch

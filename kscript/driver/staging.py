@@ -37,9 +37,8 @@ def _copy(source: Buffer, dense: Buffer, target: Target) -> Body:
     for var, length in reversed(list(zip(cell, dense.shape, strict=True))):
         body = (For(var, ZERO, length, body),)
     function = normalize(Function(dense.name, (Param(source), Param(dense)), body))
-    scheduled = plan.schedule(
-        function, target, plan.size_class(function, target, dict.fromkeys(variables(*dense.shape), _USUAL_SIZE))
-    )
+    key = plan.size_class(function, target, dict.fromkeys(variables(*dense.shape), _USUAL_SIZE))
+    scheduled = plan.history(function, target, key)[-1].function
     return function.body if scheduled.temporaries else scheduled.body
 
 

@@ -31,7 +31,7 @@ def by_rules(function: Function, target: Target, sizes: Mapping[Var, int], point
     truth, questions = plan.answers_for(sizes), {}
 
     def answer(claim: Poly) -> bool:
-        name, holds = f"as if {expression(to_condition(claim))}", int(truth(claim))
+        name, holds = f"as if {expression(to_condition(claim))}", int(truth(claim) is not False)
         questions[name] = holds, 1 - holds
         return bool(point.get(name, holds))
 

@@ -7,7 +7,7 @@ from kscript.analysis.products import as_matrix, factors_of
 from kscript.arith.convert import to_expr, to_poly
 from kscript.auto.contractions import Contraction, epilogues_of, pairings
 from kscript.auto.gpu.binding import copies_that_fit, fused, rows_are_aligned
-from kscript.auto.nest import Nest, extent_of, names, volume
+from kscript.auto.nest import Nest, extent_of, is_box, names, volume
 from kscript.auto.patterns import distance, is_contiguous, mentions, operations
 from kscript.auto.planner import Planner
 from kscript.ir.launches import WIDEST_ACCESS
@@ -39,7 +39,7 @@ def find_contraction(nest: Nest) -> Contraction | None:
     def nearness(way: Contraction) -> tuple[float, float]:
         return distance(way.result, way.columns.var), distance(way.result, way.rows.var)
 
-    ways = [way for site in nest.sites for way in pairings(nest, site)]
+    ways = [way for site in nest.sites if is_box(nest.loops_of(site)) for way in pairings(nest, site)]
     wide = [
         way for way in ways if all((extent_of(lp).constant or _FEWEST) >= _FEWEST for lp in (way.rows, way.columns))
     ]
