@@ -7,7 +7,7 @@ from kscript.auto.contractions import Contraction, is_packable
 from kscript.auto.nest import extent_of, volume
 from kscript.auto.patterns import USUAL_EXTENT, distance, is_contiguous
 from kscript.auto.planner import Planner
-from kscript.ir.nodes import Allocate, Binary, Cast, Expr, Load, Reduce, Var
+from kscript.ir.nodes import Allocate, Binary, Cast, Expr, For, Load, Reduce, Var
 from kscript.ir.traverse import find
 
 MOST_ROWS = 14
@@ -64,13 +64,20 @@ def _register_tile(plan: Planner, way: Contraction, lanes: int, is_wide: bool, m
     def cycles(rows: int) -> float:
         return -(-(height or 1) // rows) * (max(rows * vectors, _FMA_CHAINS) + 0.5)
 
-    return min(range(max(most, 1), 0, -1), key=cycles) if height else max(most, 1), vectors
+    return min(range(1, max(most, 1) + 1), key=cycles) if height else max(most, 1), vectors
 
 
 def _is_crossed(read: Access, way: Contraction) -> bool:
     """Whether each term of a sum is on a cache line of its own, which the next rows then want again."""
     is_plain = all(isinstance(index.factor, Var) or index.is_fixed for index in read.indices)
     return is_plain and is_contiguous(read, way.rows.var) and distance(read, way.reducing[-1].var) >= USUAL_EXTENT
+
+
+def _per_task(loop: For, tile: int, most: int) -> int:
+    """How many tiles along `loop` one task takes. A known extent is shared out evenly."""
+    wanted, extent = max(most // tile, 1), extent_of(loop).constant
+    tiles = -(-extent // tile) if extent else wanted
+    return -(-tiles // -(-tiles // wanted))
 
 
 def choose_blocking(plan: Planner, way: Contraction, is_matrix: bool, threads: bool) -> Blocking:
@@ -87,6 +94,8 @@ def choose_blocking(plan: Planner, way: Contraction, is_matrix: bool, threads: b
     rows, vectors = _register_tile(plan, way, lanes, is_wide, threads)
     rows = plan.knob(f"{block}.rows", rows, (2, 3, 4, 5, 6, 8, 12))
     width = lanes * plan.knob(f"{block}.vectors", vectors, (1, 2, 3, 4))
+    if columns.constant:
+        width = min(width, 1 << (columns.constant - 1).bit_length())
     depth = plan.knob(f"{block}.depth", 256 if staged else 512, (128, 256, 512, 1024)) if is_deep else None
     packed = [panel for panel in way.panels if is_packable(panel, way.columns)]
     is_reused = is_wide or (is_deep and not slab_tasks) or not threads
@@ -100,6 +109,6 @@ def choose_blocking(plan: Planner, way: Contraction, is_matrix: bool, threads: b
     else:
         task_rows = 512 if packed and is_matrix else 96
         task_columns = min(room // (depth or 1024), 64) if is_wide else width
-    tiles = plan.knob(f"{block}.tiles", max(task_rows // rows, 1), (4, 16, 32, 64, 256))
-    panels = plan.knob(f"{block}.panels", max(task_columns // width, 1), (1, 2, 4, 8, 16, 64))
+    tiles = plan.knob(f"{block}.tiles", _per_task(way.rows, rows, task_rows), (4, 16, 32, 64, 256))
+    panels = plan.knob(f"{block}.panels", _per_task(way.columns, width, task_columns), (1, 2, 4, 8, 16, 64))
     return Blocking(rows, width, tiles, panels, depth, slab_tasks, packed, [] if is_shallow else staged)

@@ -79,7 +79,7 @@ def _cost_along(nest: Nest, rows: Sequence[For]) -> float:
     return total
 
 
-def _suits_across(plan: Planner, nest: Nest, rows: list[For], inner: list[For], vector: For) -> bool:
+def _suits_across(nest: Nest, rows: list[For], inner: list[For], vector: For) -> bool:
     if any(vector.var in variables(loop.start, loop.stop) for loop in inner):
         return False
     is_heavy = nest.work(nest.loops.values()) > _HEAVY_OPERATIONS
@@ -88,7 +88,7 @@ def _suits_across(plan: Planner, nest: Nest, rows: list[For], inner: list[For], 
     is_fused = len(flat_suffix(nest, by_stride(nest, rows))) > 1
     if cost_across(nest, vector, is_fused) <= _cost_along(nest, rows):
         return True
-    return is_heavy and not plan.at_least(extent_of(inner[-1]), SCATTERED - 1)
+    return is_heavy and all(extent_of(loop).constant in range(SCATTERED) for loop in inner)
 
 
 def _interleaves(nest: Nest, rows: list[For], inner: list[For]) -> bool:
@@ -106,7 +106,7 @@ def schedule_rows(plan: Planner, nest: Nest, rows: list[For], threads: bool, des
     sch, order = plan.sch, by_stride(nest, rows)
     vector = order[-1] if flat_suffix(nest, order)[1:] else best_lanes(nest, rows)
     inner = [loop for loop in nest.loops.values() if loop not in rows]
-    if _suits_across(plan, nest, rows, inner, vector):
+    if _suits_across(nest, rows, inner, vector):
         return _across(plan, nest, rows, inner, vector, threads)
     if order != rows:
         sch.reorder(*names(order))

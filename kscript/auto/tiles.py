@@ -67,6 +67,13 @@ def schedule_contraction(plan: Planner, nest: Nest, way: Contraction, threads: b
     more_rows = [lp for lp in rest if extent_of(lp) != 1 and not any(mentions(panel, lp.var) for panel in way.panels)]
     more_columns = [lp for lp in rest if lp not in more_rows and not any(mentions(o, lp.var) for o in way.others)]
     batch = [loop for loop in rest if loop not in more_rows + more_columns]
+    ragged = [loop for loop in nest.chain if way.rows.var in variables(loop.start, loop.stop)]
+    if ragged:  # Outside the rows, a triangle's loops get their whole range and a guard.
+        sch.reorder(*names(ragged), way.rows.name)
+        whole = {loop: plan.loop(loop.name) for loop in ragged}
+        way = replace(
+            way, columns=whole.get(way.columns, way.columns), reducing=[whole.get(r, r) for r in way.reducing]
+        )
     sizes = choose_blocking(plan, way, not more_rows, threads)
 
     row_task, row_tile, row = sch.split(way.rows.name, [None, sizes.tiles, sizes.rows])

@@ -35,7 +35,7 @@ def _usual(expr: Expr, scope: Scope) -> Usual | None:
             holds = _usually_holds(gap, scope)
             return None if holds is None else Usual((gap if holds else -gap) - 1)
         case Compare() if facts := scope.facts(expr):
-            holds = _usually_holds(facts[0], scope)
+            holds = _usually_holds(facts[0], scope, on_triangle=True)
             return None if holds is None else Usual(facts[0] if holds else -facts[0] - 1)
         case Binary("min" | "max", left, right) if gap := scope.gap(left, right):
             holds = _usually_holds(gap, scope)
@@ -45,8 +45,8 @@ def _usual(expr: Expr, scope: Scope) -> Usual | None:
     return None
 
 
-def _usually_holds(fact: Poly, scope: Scope) -> bool | None:
-    """Sizes count as large and constants as small."""
+def _usually_holds(fact: Poly, scope: Scope, on_triangle: bool | None = None) -> bool | None:
+    """Sizes count as large and constants as small. `on_triangle` is the answer where one long loop races another."""
     loops = {loop.var for loop in scope.loops}
     moving = fact.part_with(loops)
     if not moving.terms:
@@ -64,7 +64,7 @@ def _usually_holds(fact: Poly, scope: Scope) -> bool | None:
         return sizes.pop()
     if any(var.role == "scalar" for var in middle.variables):
         return True
-    return None if len(long) > 1 else long.pop() if long else middle.offset >= 0
+    return on_triangle if len(long) > 1 else long.pop() if long else middle.offset >= 0
 
 
 def _is_size(factor: object) -> bool:
