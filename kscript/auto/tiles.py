@@ -71,9 +71,8 @@ def schedule_contraction(plan: Planner, nest: Nest, way: Contraction, threads: b
     if ragged:  # Outside the rows, a triangle's loops get their whole range and a guard.
         sch.reorder(*names(ragged), way.rows.name)
         whole = {loop: plan.loop(loop.name) for loop in ragged}
-        way = replace(
-            way, columns=whole.get(way.columns, way.columns), reducing=[whole.get(r, r) for r in way.reducing]
-        )
+        columns, *terms = (whole.get(loop, loop) for loop in (way.columns, *way.reducing))
+        way = replace(way, columns=columns, reducing=terms)
     sizes = choose_blocking(plan, way, not more_rows, threads)
 
     row_task, row_tile, row = sch.split(way.rows.name, [None, sizes.tiles, sizes.rows])
@@ -89,16 +88,16 @@ def schedule_contraction(plan: Planner, nest: Nest, way: Contraction, threads: b
     outer = [*slabs, *tasks] if sizes.slab_tasks else [*tasks, *slabs]
     sch.reorder(*outer, row_tile, column_tile, *reducing, row, column)
 
-    columns, update = plan.loop(column_task).var, block
+    marker, update = plan.loop(column_task).var, block
     if not slabs:
-        _finish_results(plan, way, column_tile, columns)
+        _finish_results(plan, way, column_tile, marker)
     elif sizes.slab_tasks:
         update, tasks = sch.rfactor(slabs[0], 0), outer
-        _follow(plan, [sch.cache_write(update, 0, "local")], column_tile, columns, unroll=True)
+        _follow(plan, [sch.cache_write(update, 0, "local")], column_tile, marker, unroll=True)
     else:
         epilogues, update = epilogues_of(plan, block), sch.rfactor(slabs[0], 0)
-        _follow(plan, [block], column_tile, columns, unroll=True)
-        _follow(plan, epilogues, tasks[-1], columns, unroll=False)
+        _follow(plan, [block], column_tile, marker, unroll=True)
+        _follow(plan, epilogues, tasks[-1], marker, unroll=False)
     for panel in sizes.packed:
         with plan.all_or_nothing():
             pack(plan, way, update, panel, sizes.width, None if more_rows else outer[-1], threads)

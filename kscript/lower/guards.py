@@ -121,8 +121,13 @@ def _needed_by(body: Body, scope: Scope) -> list[Poly]:
 def _needed_by_one(stmt: Stmt, scope: Scope) -> list[Poly]:
     if isinstance(stmt, For) and scope.gap(stmt.stop, stmt.start) is not None:
         forms = (fact.linear_in(stmt.var) for fact in _needed_by(stmt.body, scope))
-        falling = [form for form in forms if form and form[0].constant is not None and form[0].constant <= 0]
-        return [rest + scale * to_poly(stmt.start) for scale, rest in falling]
+        start, stop = to_poly(stmt.start), to_poly(stmt.stop)
+        sloped = [(slope, form[1]) for form in forms if form and (slope := form[0].constant) is not None]
+        return [
+            rest + (start if slope <= 0 else stop - 1) * slope
+            for slope, rest in sloped
+            if slope <= 0 or (stop - start).constant is not None
+        ]
     if isinstance(stmt, If):
         return guard_of((stmt,), scope)[0]
     return _needed_by(stmt.body, scope) if isinstance(stmt, Allocate) else []

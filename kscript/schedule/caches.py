@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import get_args
 
 from kscript.analysis.accesses import Access, accesses, uses_by_buffer, writes
-from kscript.analysis.inits import hoist_inits, hoisted_site
+from kscript.analysis.inits import hoist_inits, hoisted_site, init_depth
 from kscript.analysis.rewrite import replace_blocks
 from kscript.analysis.sites import Site, Unproved, feeding, shared_depth
 from kscript.analysis.storage import sharing_depth, writer_axes
@@ -205,6 +205,9 @@ def cache_write(kernel: Function, block: Block, buffer: str | int, scope: str) -
     picked = writer_axes(store, store.over_axes.indices)
     revisiting = [axis for axis in spatial if axis.var not in picked]
     others = [use for use in uses_by_buffer(hoist_inits(kernel))[target] if use not in own]
+    for other in others:
+        if shared_depth([site.path, other.site.path]) > init_depth(site):
+            raise Unproved(f'block "{other.site.block.name}" uses {target.name} during the reduction', other.touch.span)
     ordered = feeding(site.path, (site.bindings[axis.var] for axis in revisiting))
     depth = max(
         [0, *(shared_depth([site.path, u.site.path]) for u in others), *(site.depth_of(v) or 0 for v in ordered)]
