@@ -112,7 +112,7 @@ def _is_inexact(*operands: Bounded) -> Array:
 
 
 def _sign_is_unsure(operand: Bounded) -> Array:
-    return np.asarray((operand.spread > 0) & (operand.spread >= np.abs(operand.value.astype(np.float64))))
+    return np.asarray((operand.spread > 0) & ~(operand.spread < np.abs(operand.value.astype(np.float64))))
 
 
 def _deviation(function: Callable[..., Array], operands: Sequence[Bounded]) -> Array:

@@ -64,6 +64,20 @@ CASES = {
 }
 
 
+def test_a_cache_is_not_loaded_before_a_write_inside_the_reduction_loops():
+    text = """
+    def f(x: ks.int32[N, 4], out: ks.int32[N]):
+        for i in reversed(range(N)):
+            out[i] = 0
+        for j, k in ks.grid(N, 4):
+            out[j] += x[j, k]
+    """
+    sch = ks.Schedule(ks.parse(text, SIZES))
+    sch.compute_at("out", sch.split("k", 4)[0])
+    with pytest.raises(ks.ScheduleError, match="uses out during the reduction"):
+        sch.cache_write("out_1", "out", "local")
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_case(name):
     text, steps = CASES[name]
