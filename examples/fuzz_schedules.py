@@ -18,11 +18,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from random_kernels import random_kernel
-from random_schedules import survey
-
 import kscript as ks
 from kscript.testing.checking import Untestable
+from random_kernels import random_kernel
+from random_schedules import survey
 
 SCHEDULES_PER_KERNEL = 16
 RICH_EVERY = 5  # kernels; a rich one has every type and statement, and fewer stages

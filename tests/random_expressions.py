@@ -4,7 +4,28 @@ from dataclasses import dataclass
 
 FLOATS = ["float32", "float64", "float16", "bfloat16"]
 SIGNED, UNSIGNED = ["int32", "int64", "int8", "int16"], ["uint8", "uint16", "uint32", "uint64"]
-MATH = "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan sinh cosh tanh erf sigmoid".split()
+MATH = [
+    "exp",
+    "exp2",
+    "expm1",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "sqrt",
+    "rsqrt",
+    "sin",
+    "cos",
+    "tan",
+    "asin",
+    "acos",
+    "atan",
+    "sinh",
+    "cosh",
+    "tanh",
+    "erf",
+    "sigmoid",
+]
 EXACT_MATH = ["abs", "ks.floor", "ks.ceil", "np.trunc", "np.rint", "ks.sqrt", "-"]
 
 

@@ -4,6 +4,7 @@ import textwrap
 from contextlib import contextmanager
 
 from hypothesis import strategies as st
+
 from random_expressions import Array, Dim, Expressions, Loop
 
 

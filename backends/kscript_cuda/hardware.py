@@ -7,7 +7,6 @@ that need one go to the driver through ctypes.
 import ctypes
 import os
 import threading
-import weakref
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -47,6 +46,24 @@ def _open_driver() -> tuple[Any, ctypes.CDLL]:
 
 class _Current(threading.local):
     stream: Any = None
+
+
+class _Owned(dict[str, Any]):
+    """Objects of pycuda's, which ends the process or leaks them if they go while their context is not current."""
+
+    def __init__(self, context: Any, **objects: Any) -> None:
+        super().__init__(objects)
+        self._context = context
+        self._keep = ctypes.pythonapi.Py_IncRef, ctypes.py_object  # Modules may be gone by the time that this goes.
+
+    def __del__(self) -> None:
+        try:
+            self._context.push()
+        except Exception:  # after a fork, or once the driver has shut down
+            self._keep[0](self._keep[1](self))
+        else:
+            self.clear()
+            self._context.pop()
 
 
 class HardwareGpu(Gpu):
@@ -106,7 +123,7 @@ class HardwareGpu(Gpu):
             raise self.explain(self._driver.MemoryError(f"it cannot allocate {size:,} bytes"))
         with self._active():
             allocation = self._pool.allocate(size)
-        return int(allocation), allocation
+        return int(allocation), _Owned(self._context, allocation=allocation)
 
     def upload(self, address: int, source: Array) -> None:
         with self._active():
@@ -135,18 +152,7 @@ class HardwareGpu(Gpu):
 
     def new_stream(self) -> AbstractContextManager[object]:
         with self._active():
-            holder = [self._driver.Stream()]
-        return _Stream(self, self._current, holder)
-
-    def release_later(self, owner: object, resources: list[Any]) -> None:
-        """pycuda can free a stream or a module from any thread only while the context is current."""
-
-        def release() -> None:
-            if os.getpid() == self._process:
-                with self._active():
-                    resources.clear()
-
-        weakref.finalize(owner, release)
+            return _Stream(self, self._current, _Owned(self._context, stream=self._driver.Stream()))
 
     def _order(self, earlier: int, later: int) -> None:
         event = ctypes.c_void_p()
@@ -163,17 +169,15 @@ class HardwareGpu(Gpu):
         if not target.runs_here:
             hint = 'Build it for the target "cuda" on this machine.'
             raise DeviceError(f"this code is built for {target.arch}, but the GPU is {Target('cuda').arch}", hint=hint)
-        launchers = _Launchers()
+        launchers = _Owned(self._context)
         with self._active():
             module = self._driver.module_from_buffer(ptx)
-            self.release_later(launchers, [module])
             for name, shared_bytes in entries.items():
                 function = module.get_function(name)
                 if shared_bytes > _USUAL_SHARED_BYTES:
                     function.set_attribute(self._driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
                 # The public calls only pack their arguments for this one, and cannot pack every type.
                 launchers[name] = function._launch_kernel
-            del module
         return launchers
 
     def tensor_map(self, address: int, matrix: Matrix) -> bytes:
@@ -206,19 +210,14 @@ class HardwareGpu(Gpu):
             self._context.pop()
 
 
-class _Launchers(dict[str, Launcher]):
-    """A dictionary that can be referred to weakly."""
-
-
 class _Stream(AbstractContextManager[object]):
-    def __init__(self, gpu: HardwareGpu, current: _Current, holder: list[Any]) -> None:
-        self._gpu, self._current, self._holder = gpu, current, holder
+    def __init__(self, gpu: HardwareGpu, current: _Current, owned: _Owned) -> None:
+        self._gpu, self._current, self._owned = gpu, current, owned
         self._outer: list[Any] = []
-        gpu.release_later(self, holder)
 
     def __enter__(self) -> None:
         self._outer.append(self._current.stream)
-        self._current.stream = self._holder[0]
+        self._current.stream = self._owned["stream"]
 
     def __exit__(self, *failure: object) -> None:
         try:

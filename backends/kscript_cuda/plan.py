@@ -19,7 +19,7 @@ from kscript.runtime.arguments import Array
 from kscript.runtime.faults import fault_error
 from kscript.runtime.interface import Binary
 from kscript.target import Target
-from kscript_cuda.device import Extents, Gpu, Launcher, Matrix
+from kscript_cuda.device import Extents, Gpu, Matrix
 from kscript_cuda.formulas import decode, variable
 from kscript_llvm.abi import FAULT_VALUES, Status
 
@@ -42,7 +42,7 @@ class _Allocate(NamedTuple):
 class _Launch(NamedTuple):
     """Its parameters are the tensor maps of `matrices`, the addresses in `slots`, and then `scalars`."""
 
-    launcher: Launcher
+    name: str
     grid: Extents
     block: Extents
     shared_bytes: int
@@ -61,7 +61,7 @@ class Plan:
         self.gpu = gpu
         self.details = details = binary.details
         lines = {(file, span[1]): Span(*span) for file, *span in details["lines"]}
-        self._launchers = gpu.load(binary.code, target, details["entries"], lines)
+        self.launchers = gpu.load(binary.code, target, details["entries"], lines)
 
     def prepare(self, arrays: Sequence[Array], describe_call: str) -> "Run | None":
         """Check a call's sizes and scalars. None says that this code does not serve them."""
@@ -112,7 +112,7 @@ class Plan:
                         ]
                         geometry = extents, tuple(block), shared_bytes
                         packing = struct.Struct(f"<{len(slots)}Q"), slots, packed
-                        yield _Launch(self._launchers[name], *geometry, *packing, can_fail, tuple(matrices))
+                        yield _Launch(name, *geometry, *packing, can_fail, tuple(matrices))
 
     def _grid(self, x: int, y: int, z: int) -> Extents:
         for axis, extent in zip(BLOCK_AXES, (x, y, z), strict=True):
@@ -166,7 +166,7 @@ class Run:
                 if isinstance(step, _Allocate):
                     self._allocate(step, places, owners)
                     continue
-                launcher, grid, block, shared_bytes, packer, slots, scalars, can_fail, matrices = step
+                name, grid, block, shared_bytes, packer, slots, scalars, can_fail, matrices = step
                 if can_fail and _RECORD not in owners:
                     self._allocate(_Allocate(_RECORD, "the fault record", _RECORD_BYTES), places, owners)
                     self._plan.gpu.upload(places[_RECORD], np.zeros(_RECORD_BYTES, np.uint8))
@@ -174,7 +174,7 @@ class Run:
                 for slot, matrix in reversed(matrices):
                     parameters = _tensor_map(self._plan.gpu, places[slot], matrix) + parameters
                 try:
-                    launcher(grid, block, parameters, shared_bytes, stream)
+                    self._plan.launchers[name](grid, block, parameters, shared_bytes, stream)
                 finally:  # What a simulator finds after a thread has failed is only a consequence.
                     if can_fail:
                         self._raise_fault(places[_RECORD])

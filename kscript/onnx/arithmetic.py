@@ -24,6 +24,8 @@ from kscript.onnx.operators import (
 )
 from kscript.script import elementwise as language
 
+_LONG_HALF_ROW = 1 << 8
+
 _SAME_TYPE = {
     **{name: name.lower() for name in ("Abs", "Ceil", "Floor", "Sign", "Sqrt", "Reciprocal", "Exp", "Expm1", "Log")},
     **{name: name.lower() for name in ("Log1p", "Sin", "Cos", "Tan", "Sinh", "Cosh", "Tanh", "Add")},
@@ -116,7 +118,7 @@ def _cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "u
 def _gemm(
     a: Value, b: Value, c: Value = None, *, alpha: float = 1.0, beta: float = 1.0, transA: int = 0, transB: int = 0
 ) -> Value:
-    product = (a.T if transA else a) @ (b.T if transB else b)
+    product = (a.mT if transA and a.ndim > 1 else a) @ (b.T if transB else b)
     product = product if alpha == 1 else alpha * product
     return product if c is None or not beta else product + (c if beta == 1 else beta * c)
 
@@ -188,13 +190,15 @@ def _softmax_axes(x: Value, axis: int | None, opset: int) -> tuple[int, ...]:
     return tuple(range(x.ndim))[1 if axis is None else axis :]
 
 
-@computes("Softmax")
+@defines("Softmax")
 def _softmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
     if not x.size:
         return x
     axes = _softmax_axes(x, axis, opset)
-    weights = np.exp(x - x.max(axes, keepdims=True))
-    return weights / weights.sum(axes, keepdims=True)
+    # ONNX rounds each step to the input's type. Over long rows a 16-bit total would drift or overflow.
+    wide = x.astype(np.float32) if x.itemsize == 2 and math.prod(x.shape[n] for n in axes) > _LONG_HALF_ROW else x
+    weights = np.exp(wide - wide.max(axes, keepdims=True))
+    return (weights / weights.sum(axes, keepdims=True)).astype(x.dtype, copy=False)
 
 
 @computes("LogSoftmax")

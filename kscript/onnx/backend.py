@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto, NodeProto, defs, helper
 from onnx.backend import base
 
 from kscript.errors import DeviceError
@@ -11,7 +12,6 @@ from kscript.graph.model import Model
 from kscript.onnx.network import from_onnx
 from kscript.onnx.operators import UnsupportedError
 from kscript.runtime.device import device_named
-from onnx import ModelProto, NodeProto, defs, helper
 
 
 class Prepared(base.BackendRep):

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMappin
 from typing import Any
 
 import numpy as np
-
 import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
+
 from kscript.errors import FormatError
 from kscript.graph.tracing import Tracer
 from kscript.graph.tracing.trace import NotKnownError, current
 from kscript.onnx import arithmetic, layers, movement, resize  # noqa: F401 (they fill the table)
 from kscript.onnx.operators import OPERATORS, UnsupportedError, Value, fixed
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 

@@ -160,9 +160,10 @@ def _pool_window(
     pads: Integers = None,
     strides: Integers = None,
 ) -> tuple[_Window, Pads]:
-    """With the padding that was asked for."""
+    """With the padding that an average may count. As in ONNX's reference, that is all of it when `pads` is left out."""
     window = _window(x, kernel_shape, auto_pad, pads, strides, dilations)
-    return _rounded_up(x, window) if ceil_mode and auto_pad == "NOTSET" else window, window.pads
+    rounded = _rounded_up(x, window) if ceil_mode and auto_pad == "NOTSET" else window
+    return rounded, (window if pads else rounded).pads
 
 
 @defines("MaxPool")

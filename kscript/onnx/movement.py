@@ -9,7 +9,17 @@ import numpy as np
 from kscript import ops
 from kscript.graph.tracing import Tracer, lift, traced
 from kscript.graph.tracing.shapes import arange
-from kscript.onnx.operators import OPERATORS, UnsupportedError, Value, along, defines, element_type, fixed, integers, on_axis
+from kscript.onnx.operators import (
+    OPERATORS,
+    UnsupportedError,
+    Value,
+    along,
+    defines,
+    element_type,
+    fixed,
+    integers,
+    on_axis,
+)
 
 OPERATORS.update(
     Identity=lambda x: x,

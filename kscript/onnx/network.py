@@ -17,6 +17,7 @@ try:
 except ImportError as error:
     raise ImportError("ONNX networks need the onnx package: pip install 'kscript[onnx]'") from error
 from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
 
 from kscript.errors import FormatError
 from kscript.graph.graph import Graph
@@ -34,7 +35,6 @@ from kscript.onnx.operators import UnsupportedError, element_type
 from kscript.runtime.arguments import Array
 from kscript.runtime.files import FilePath
 from kscript.target import Target, as_target
-from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
 
 _MEMBER = "member"
 _KEPT_IN_MEMORY = 1 << 20  # bytes
@@ -90,6 +90,7 @@ class Network:
         stored = {tensor.name for tensor in graph.initializer}
         self.inputs = tuple(_port(value) for value in graph.input if value.name not in stored)
         self.outputs = tuple(value.name for value in graph.output)
+        self.operators = Counter(node.op_type for node in graph.node)
 
     def _read(self, tensor: TensorProto) -> Array:
         if [entry.key for entry in tensor.external_data] != [_MEMBER]:

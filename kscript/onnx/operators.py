@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from onnx import TensorProto, helper
 
 from kscript.errors import FormatError
 from kscript.graph.tracing import Tracer
 from kscript.graph.tracing.trace import current
 from kscript.ir.dtypes import DTYPES
-from onnx import TensorProto, helper
 
 Value: TypeAlias = Any  # a numpy array or a tracer
 _Definition = TypeVar("_Definition", bound=Callable[..., Any])

@@ -1,5 +1,6 @@
 """NVIDIA's own compilers, which check the simulator and the generated PTX independently."""
 
+import ctypes.util
 import re
 import shutil
 import struct
@@ -13,6 +14,8 @@ import pytest
 from kscript_cuda.simulator.memory import GlobalMemory
 from kscript_cuda.simulator.parse import parse
 from kscript_cuda.simulator.run import Kernel
+
+HAS_DRIVER = ctypes.util.find_library("cuda") is not None
 
 
 def tool(name):

@@ -34,6 +34,7 @@ def as_numpy_does(text, *args, rtol=0.0):
         "a /= a[2]; b -= b.mean(); A[0], A[1] = A[1].copy(), A[0].copy(); A[:, 0].fill(7); n[n > 2] = 0",
         "t = a * 2; v = t[2:]; v[0] = 5; a[:] = 0; return t, v.sum(), a",
         "for i in range(len(A)):\n        A[i, :] = A[i, :] * 2 + b; A[i] -= A[0]; b[:i] += 1",
+        "u = a * 1\n    for x in b:\n        u = u[::-1] + x\n        if x > 0:\n            u = u * 2\n    return u",
         "x, y, z = a[:3]; rows, columns = A.shape; return np.array([x, z * rows]) / columns, A.size",
         "t = np.zeros((2, a.size), a.dtype); t[1] = a; t.reshape(-1)[0] = 3; return t, np.ones_like(a * n)",
         "return a[: n[0]].copy(), a[n[1] : n[2] + 3].sum(), (a[n[0] :] * 2).sum()",
@@ -99,6 +100,7 @@ def test_the_largest_of_nothing_is_an_error():
         ("a[a[:, None] > 0] = 1", "same shape"),
         ("a.reshape(2, 4)[0, 0] = 1", "Index a itself"),
         ("for _ in range(3):\n        a = a * 2", "a[:] ="),
+        ("u = a * 2; v = u[1:]\n    for _ in a:\n        u = u * 2\n    return v", "u[:] ="),
         ("a.sort()", "Write anything else as loops"),
     ],
 )

@@ -221,3 +221,14 @@ def test_timing_leaves_a_container_as_it_was():
     items = ks.List([1])
     assert ks.benchmark(parse("def f(c):\n    c.append(2)"), items).median > 0
     assert items == [1]
+
+
+def test_list_displays_and_comprehensions():
+    @ks.kernel
+    def walk(a, x):
+        stack, steps = [1], [-1, 1]
+        while stack[-1] < 20:
+            stack.append(stack[-1] * 3 + steps[len(stack) % 2])
+        return [x * n for x in a if 0 < x < 5 for n in range(1, 3)], stack, x
+
+    assert run(walk, np.array([4, -1, 9, 2]), 7) == ([4, 8, 2, 4], [1, 4, 11, 34], 7)

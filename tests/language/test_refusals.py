@@ -19,7 +19,7 @@ def forever(x):
 @pytest.mark.parametrize(
     ("body", "culprit", "advice"),
     [
-        ("y = [v for v in x]", "[v for v in x]", "for loop"),
+        ("y = (v for v in x)", "(v for v in x)", "for loop"),
         ("x[0] = y", "y", "not defined"),
         ("x[0] = ks.sqr(2)", "ks.sqr", "Did you mean sqrt"),
         ("x[0] = ks.Select(True, 1, 2)", "ks.Select", "if_then_else"),

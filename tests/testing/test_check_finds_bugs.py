@@ -1,9 +1,9 @@
 """`check` catches every planted bug with its default settings, and passes the right kernels."""
 
 import pytest
-from planted_bugs import EXAMPLES
 
 import kscript as ks
+from planted_bugs import EXAMPLES
 
 BUGS = [(name, bug) for name, example in EXAMPLES.items() for bug in example.bugs]
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from planted_bugs import EXAMPLES
 
 import kscript as ks
+from planted_bugs import EXAMPLES
 
 M, N = ks.sizes("M N")
 

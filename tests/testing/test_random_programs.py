@@ -5,13 +5,13 @@ from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, Phase, given, note, settings
-from planted_bugs import EXAMPLES
-from random_kernels import kernel_texts, random_kernel
-from random_schedules import survey
 
 import kscript as ks
 from kscript.schedule.primitive import PRIMITIVES
 from kscript.testing.steps import CPU_STEPS, take_steps
+from planted_bugs import EXAMPLES
+from random_kernels import kernel_texts, random_kernel
+from random_schedules import survey
 
 SEEDED = {"deadline": None, "derandomize": True, "suppress_health_check": list(HealthCheck), "phases": [Phase.generate]}
 

@@ -10,7 +10,17 @@ from kscript.ir.promotion import Value
 from kscript.ir.traverse import subexpressions
 from kscript.script import functions
 from kscript.script.containers import is_container_class
-from kscript.script.parser import array_calls, arrays, calls, containers, expressions, indexing, refusals, sums
+from kscript.script.parser import (
+    array_calls,
+    arrays,
+    calls,
+    containers,
+    expressions,
+    indexing,
+    rebinding,
+    refusals,
+    sums,
+)
 from kscript.script.parser.context import Context
 from kscript.script.parser.flow import Definition
 from kscript.script.parser.values import (
@@ -127,6 +137,15 @@ def _as_best_update(context: Context, target: ast.expr, value: ast.expr) -> bool
     return True
 
 
+def _is_changed(tree: ast.FunctionDef, name: str) -> bool:
+    """Whether a name is used as only a list can be. Otherwise `[1, 2]` is a tuple, whose items are known."""
+    return any(
+        isinstance(node, ast.Attribute) or not isinstance(node.ctx, ast.Load)
+        for node in ast.walk(tree)
+        if isinstance(node, (ast.Attribute, ast.Subscript)) and getattr(node.value, "id", None) == name
+    )
+
+
 def _assignment(context: Context, targets: list[ast.expr], value: ast.expr) -> None:
     first = targets[0]
     if len(targets) == 1 and _as_best_update(context, first, value):
@@ -138,9 +157,13 @@ def _assignment(context: Context, targets: list[ast.expr], value: ast.expr) -> N
         sums.find_totals(context, target, part)
         if isinstance(target, ast.Name):
             context.target_names[part] = (target.id,)
+            if isinstance(part, ast.List) and (not part.elts or _is_changed(context.frame.source.tree, target.id)):
+                context.elements.annotated.setdefault(part, None)
         elif isinstance(target, (ast.Tuple, ast.List)):
             context.target_names[part] = tuple(getattr(element, "id", "") for element in target.elts)
     thing = expressions.evaluate(context, value)
+    if len(targets) == 1 and isinstance(first, ast.Name) and rebinding.overwrite(context, first, thing):
+        return
     if len(targets) > 1:
         thing = context.settle(thing, "value", context.span(value))
     for target in targets:

@@ -1,7 +1,7 @@
 """`ks.List` and `ks.Dict` in a kernel. Each place that makes one has its own, which the call provides."""
 
 import ast
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 from kscript import ops, te
@@ -16,7 +16,7 @@ from kscript.ir.nodes import Buffer, Call, Compare, Expr, For, If, Jump, Load, S
 from kscript.ir.promotion import Value, literal
 from kscript.ops.sizes import as_dim
 from kscript.script import containers as classes
-from kscript.script.parser import expressions, loops, sequences
+from kscript.script.parser import assignments, expressions, loops, ranges, sequences
 from kscript.script.parser.context import Context
 from kscript.script.parser.values import Computed, Container, as_element_type, as_integer, as_number, describe, weak
 
@@ -230,8 +230,36 @@ def _empty_dict(context: Context, node: ast.Call, key_type: object, value_type: 
     return new(context, node, "Dict", ContainerType(as_element_type(value_type), as_element_type(key_type)))
 
 
-def display(context: Context, node: ast.Dict) -> Container:
-    """`{}` or `{1: 2.0}`."""
+def comprehension(context: Context, node: ast.ListComp) -> Container:
+    container, outer = new(context, node, "List"), dict(context.frame.scope)
+
+    def run(clauses: Sequence[ast.comprehension | ast.expr]) -> None:
+        if not clauses:
+            append(context, node.elt, container, expressions.evaluate(context, node.elt))
+        elif isinstance(clause := clauses[0], ast.comprehension):
+
+            def with_item(item: object) -> None:
+                assignments.assign(context, clause.target, item)
+                run([*clause.ifs, *clauses[1:]])
+
+            loops.for_each(context, clause.iter, ranges.as_items(context, clause.iter), with_item)
+        else:
+            test = expressions.condition(context, clause)
+            with context.known.assuming(test.expr), context.nested() as then:
+                run(clauses[1:])
+            context.emit(If(test.expr, tuple(then)))
+
+    run(node.generators)
+    context.frame.scope = outer
+    return container
+
+
+def display(context: Context, node: ast.List | ast.Dict) -> Container:
+    """`[1, 2]` or `{1: 2.0}`."""
+    if isinstance(node, ast.List):
+        items = tuple(expressions.evaluate_all(context, node.elts))
+        extend(context, node, container := new(context, node, "List"), items)
+        return container
     container = new(context, node, "Dict")
     for key, value in zip(node.keys, node.values, strict=True):
         if key is None:

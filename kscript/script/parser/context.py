@@ -119,6 +119,7 @@ class Context:
         self.made: list[Buffer] = []  # the containers that the call provides
         self.temporaries: list[Buffer] = []
         self.scalars = {slot.buffer for slot in plan.values()}
+        self.iterated: set[Buffer] = set()  # arrays that a for loop has run over
         self.sizing: set[Buffer] = set()  # cells that a temporary's shape reads
         self.bounds: dict[Expr, tuple[Expr, Expr]] = {}  # of each loop variable and axis
         self.totals: dict[ast.BinOp, int] = {}  # the side of each addition on which its statement's target stands

@@ -71,10 +71,12 @@ def _evaluate(context: Context, node: ast.expr) -> object:
             return _attribute(context, node)
         case ast.Call():
             return calls.call(context, node)
-        case ast.List([]) if node in context.target_names:
-            return containers.new(context, node, "List")
+        case ast.List() if node in context.elements.annotated:
+            return containers.display(context, node)
         case ast.Dict():
             return containers.display(context, node)
+        case ast.ListComp():
+            return containers.comprehension(context, node)
         case ast.Slice():
             return slice(*(part and evaluate(context, part) for part in (node.lower, node.upper, node.step)))
         case ast.Tuple() | ast.List():
@@ -228,6 +230,8 @@ def arithmetic(context: Context, node: ast.BinOp, left: object, right: object) -
         return array_calls.matmul(context, node, left, right)
     if arrays.is_array(left) or arrays.is_array(right):
         return arrays.elementwise(context, NUMPY_FUNCTIONS[op], node, left, right)
+    if op == "mul" and isinstance(node.left, ast.List):
+        raise KernelError("a kernel cannot repeat a list", hint="Write np.zeros(n) or np.full(n, value).")
     if op == "add" and isinstance(left, tuple) and isinstance(right, tuple):
         context.spend(len(left) + len(right))
         return left + right

@@ -149,8 +149,8 @@ def is_iterator(callee: object) -> bool:
     return _counting_function(callee) is not None or id(callee) in sequences.COMBINATORS
 
 
-def _as_items(context: Context, node: ast.expr) -> object:
-    """An argument of enumerate, zip or reversed."""
+def as_items(context: Context, node: ast.expr) -> object:
+    """What a comprehension, enumerate, zip or reversed runs over."""
     iteration = iterable(context, node)
     if not isinstance(iteration, Iteration):
         return iteration
@@ -171,7 +171,7 @@ def iterable(context: Context, node: ast.expr) -> object:
             return expressions.evaluate(context, node)
         if counting := _counting_function(callee):
             return calls.apply(counting, context, node)
-        given = context.in_order([partial(_as_items, context, arg) for arg in node.args])
+        given = context.in_order([partial(as_items, context, arg) for arg in node.args])
         return calls.apply(
             sequences.COMBINATORS[id(callee)],
             context,

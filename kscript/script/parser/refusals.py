@@ -11,7 +11,7 @@ _IMPORT_INSTEAD = "Import it outside the kernel."
 _OUTER_INSTEAD = "Outer names are constants. Return the value, or write it into an array."
 
 _UNSUPPORTED: dict[type[ast.AST], tuple[str, str]] = {
-    **dict.fromkeys((ast.ListComp, ast.SetComp, ast.DictComp), ("a comprehension", _LOOP_INSTEAD)),
+    **dict.fromkeys((ast.SetComp, ast.DictComp), ("a set or dict comprehension", _LOOP_INSTEAD)),
     **dict.fromkeys((ast.Import, ast.ImportFrom), ("an import", _IMPORT_INSTEAD)),
     **dict.fromkeys((ast.FunctionDef, ast.AsyncFunctionDef), ("a nested function", _HELPER_INSTEAD)),
     **dict.fromkeys((ast.Yield, ast.YieldFrom), ("yield", "Write the values into an array.")),

@@ -58,6 +58,7 @@ def items_of(context: Context, node: ast.expr, thing: object) -> Items:
         case Array() | Computed() if thing.shape:
             array = context.settle(thing, "items", span)
             assert isinstance(array, Array)
+            context.iterated.add(array.buffer)
             return Items(arrays.trip_count(array.shape[0]), lambda position: indexing.row(array, position, span))
     raise KernelError(
         f"a for loop cannot run over {describe(thing)}",

@@ -1,6 +1,5 @@
 """Calls under `py_func`: from the caller's arguments to sizes and typed scalars, for kernels and their helpers."""
 
-import ast
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial

@@ -201,8 +201,14 @@ class _Rewriter:
         if isinstance(self.meaning(owner), ContainerFact):
             if not isinstance(target, ast.Subscript):
                 return [changed(stmt, value=operand)]
-            item = ast.Subscript(_keep("@items", self.expression(owner)), _keep("@key", self.expression(target.slice)), ast.Load())
-            return [ast.Assign([ast.Subscript(_load("@items"), _load("@key"), ast.Store())], self.apply(operation, item, operand))]
+            item = ast.Subscript(
+                _keep("@items", self.expression(owner)), _keep("@key", self.expression(target.slice)), ast.Load()
+            )
+            return [
+                ast.Assign(
+                    [ast.Subscript(_load("@items"), _load("@key"), ast.Store())], self.apply(operation, item, operand)
+                )
+            ]
         if isinstance(target, ast.Name) and not isinstance(self.meaning(target), ArrayFact):
             current = self.name(target)
             if isinstance(self.meaning(target), tuple) or self.is_array(stmt.value):
@@ -218,7 +224,9 @@ class _Rewriter:
             array, index = self.expression(changed(target, ctx=ast.Load())), ast.Tuple([], ast.Load())
         current = ast.Subscript(_keep("@array", array), _keep("@index", index), ast.Load())
         cell = ast.Subscript(self.apply(library.Cells, _load("@array")), _load("@index"), ast.Store())
-        result = ast.BinOp(current, stmt.op, operand) if self.is_array(target) else self.apply(operation, current, operand)
+        result = (
+            ast.BinOp(current, stmt.op, operand) if self.is_array(target) else self.apply(operation, current, operand)
+        )
         return [ast.Assign([cell], result)]
 
     def index(self, node: ast.expr) -> ast.expr:
@@ -251,6 +259,8 @@ class _Rewriter:
         match node:
             case ast.Attribute() if isinstance(fact, ElementType):
                 return self.refer(fact)
+            case ast.Name(ctx=ast.Store()):  # in a comprehension
+                return node
             case ast.Name():
                 return self.name(node)
             case ast.Subscript(owner, index) if isinstance(self.meaning(owner), ArrayFact):
@@ -266,7 +276,7 @@ class _Rewriter:
                 return self.apply(unary, self.expression(operand))
             case ast.Compare() if self.is_array(node):
                 return self.parts(node)
-            case ast.List() | ast.Dict() if isinstance(fact, ContainerFact):
+            case ast.List() | ast.Dict() | ast.ListComp() if isinstance(fact, ContainerFact):
                 return self.apply(partial(containers.made, fact.type), self.parts(node))
             case ast.Compare(ops=[op]) if type(op) in _OPERATORS:
                 return self.comparisons(node)
@@ -319,7 +329,9 @@ class _Rewriter:
     def call(self, node: ast.Call) -> ast.expr:
         callee, fact = self.meaning(node.func), self.meaning(node)
         if isinstance(fact, ContainerFact) and is_container_class(maker := getattr(callee, "__self__", callee)):
-            return self.apply(partial(containers.made, fact.type), *map(self.expression, node.args if maker is callee else ()))
+            return self.apply(
+                partial(containers.made, fact.type), *map(self.expression, node.args if maker is callee else ())
+            )
         if self.is_array(node) and (on_arrays := library.on_arrays(callee)):
             return changed(self.parts(node), func=self.refer(on_arrays))
         if callee is functions.if_then_else or callee is np.where:
