@@ -26,10 +26,7 @@ def _spec(node: Node, shape: Iterable[Any] | None = None) -> Spec:
 
 def _with_known_values(graph: Graph) -> Graph:
     """Pinned inputs become constants. The captured ones, which are all pinned, are inputs no longer."""
-    new: dict[Node, Node] = {}
-    for at, node in enumerate(graph.inputs):
-        if (value := graph.pins.get(at)) is not None:
-            new[node] = constant(value)
+    new: dict[Node, Node] = {graph.inputs[at]: constant(value) for at, value in graph.pins.items()}
     for node in ordered(graph.outputs):
         new.setdefault(node, with_inputs(node, map(new.__getitem__, node.inputs)))
     inputs = tuple(node for node in graph.inputs if node.captured is None)

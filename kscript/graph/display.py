@@ -27,8 +27,8 @@ def _rows(graph: "Graph") -> tuple[list[_Row], list[str]]:
     """The rows of the operations, and the names of the outputs."""
     kernels: dict[Node, list[int]] = defaultdict(list)
     for number, kernel in enumerate(graph.kernels):
-        for node in kernel.operations:
-            kernels[node].append(number)
+        for operation in kernel.operations:
+            kernels[operation].append(number)
     others = {
         node: "view" if isinstance(step, View) else "its own kernel"
         for step in graph.steps

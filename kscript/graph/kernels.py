@@ -82,7 +82,7 @@ class FusedKernel:
 
     def _array(self, node: Node, arrays: dict[Node, ops.Array], tensors: dict[Node, te.Tensor]) -> ops.Array:
         if isinstance(node, Constant):
-            return ops.broadcast_to(ops.scalar(te.const(node.value.reshape(())[()])), shape=node.shape)
+            return ops.broadcast_to(ops.scalar(te.const(node.value.flat[0])), shape=node.shape)
         assert isinstance(node, Operation)
         array = node.operator(*(arrays[operand] for operand in node.inputs), **node.attributes)
         if node not in self._stored:

@@ -81,7 +81,7 @@ def _winograd_side(conv: Operation, weights: Array) -> int | None:
     plain = {"groups": 1, "strides": (1, 1), "dilations": (1, 1)}
     if weights.shape[2:] != (3, 3) or any(conv.attributes[name] != value for name, value in plain.items()):
         return None
-    (batch, outputs, *space), channels = map(int, conv.shape), weights.shape[1]
+    (batch, outputs, *space), channels = map(int, conv.shape), int(weights.shape[1])
 
     def cost(side: int | None) -> int:
         points = 9 if side is None else (side + 2) ** 2

@@ -156,7 +156,7 @@ def _uncast(node: Node) -> Node:
 
 
 def accurate_log_sum_exp(node: Operation, _: Uses) -> Node:
-    """In `log(sum(exp(x - max(x))))` the largest term is 1, which would round the small ones away. Leave it to log1p."""
+    """In `log(sum(exp(x - max(x))))` the largest term is 1, which would round the small ones away. Use log1p."""
     chain = [node]
     for operator in (ELEMENTWISE["log"], ops.sum, ELEMENTWISE["exp"], ELEMENTWISE["subtract"]):
         if chain[-1].operator is not operator or not isinstance(operand := _uncast(chain[-1].inputs[-1]), Operation):

@@ -73,7 +73,7 @@ class DeviceRunner:
         given = [x.to(device) if isinstance(x, DeviceArray) else array(x, device) for x in inputs]
         outputs = [empty(*spec, device) for spec in plan.outputs]
         arena = empty(plan.arena_bytes, "uint8", device)
-        blocks = [*given, *outputs, arena, *self._constants]
+        blocks: list[Any] = [*given, *outputs, arena, *self._constants]
         for launch in plan.launches:
             kernel, start = plan.kernels[launch.kernel], time.perf_counter()
             views = (blocks[block].part(offset, *spec) for block, offset, spec in launch.operands)

@@ -79,8 +79,8 @@ def _sizes(nodes: Sequence[Node]) -> set[Var]:
 def _size_sources(kernel: FusedKernel, inputs: Sequence[Input]) -> list[Node]:
     """Inputs of the graph whose shapes tell the kernel the sizes that its own inputs do not."""
     used = _sizes([*kernel.inputs, *kernel.operations])
-    for node in kernel.operations:
-        node.map_attributes(lambda size: used.update(size.poly.variables))
+    for operation in kernel.operations:
+        operation.map_attributes(lambda size: used.update(size.poly.variables))
     sources: list[Node] = []
     for node in [*kernel.inputs, *inputs]:
         if told := used.intersection(as_poly(size).factor for size in node.shape):

@@ -80,7 +80,7 @@ class Stepwise:
         program.reverse()
 
         def run(*inputs: Any) -> Any:
-            held = [*inputs, *start]
+            held: list[Any] = [*inputs, *start]
             for routine, reads, writes, frees in program:
                 for slot, value in zip(writes, routine(*[held[slot] for slot in reads]), strict=True):
                     held[slot] = value

@@ -66,7 +66,7 @@ def save_model(model: Model, path: FilePath) -> None:
     numbers: dict[Any, int] = {}
     manifest = {"version": _VERSION, "name": model.__name__, "target": model.target.kind, "inputs": model.inputs}
     manifest |= {"outputs": model.outputs, "plans": [_describe(plan, numbers) for plan in model.plans]}
-    members = {_MANIFEST: json.dumps(manifest).encode()}
+    members: dict[str, bytes | memoryview] = {_MANIFEST: json.dumps(manifest).encode()}
     members |= {f"kernels/{number}": kernel.to_bytes() for kernel, number in numbers.items()}
     members |= {array_member(digest): data.data for plan in model.plans for digest, data in plan.constants.items()}
     source, buffer = model.source and model.source.archive, io.BytesIO()

@@ -147,8 +147,11 @@ def _define_reduction(name: str, reduction: Callable[..., Value]) -> None:
 
 
 _REDUCTIONS: dict[str, Callable[..., Value]] = {
-    **{"Sum": np.sum, "Prod": np.prod, "LogSumExp": _log_sum_exp},
-    **{"Max": _extreme(np.max, "lowest"), "Min": _extreme(np.min, "highest")},
+    "Sum": np.sum,
+    "Prod": np.prod,
+    "LogSumExp": _log_sum_exp,
+    "Max": _extreme(np.max, "lowest"),
+    "Min": _extreme(np.min, "highest"),
     "Mean": lambda x, **axes: np.mean(x, **axes) if x.size else np.sum(x, **axes) * np.nan,
     "L1": lambda x, **axes: np.sum(abs(x), **axes),
     "L2": lambda x, **axes: np.sqrt(np.sum(x * x, **axes)),

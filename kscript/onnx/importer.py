@@ -33,7 +33,8 @@ def _domain(node: NodeProto | onnx.OperatorSetIdProto) -> str:
     return "" if node.domain == "ai.onnx" else str(node.domain)
 
 
-def _schema(node: NodeProto, opsets: Mapping[str, int]) -> defs.OpSchema | None:
+def _schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
+    """An `OpSchema`, whose type stubs lack its functions, or None."""
     try:
         return defs.get_schema(node.op_type, opsets.get(_domain(node), 0), _domain(node))
     except defs.SchemaError:
@@ -44,10 +45,16 @@ def _nearest(versions: Sequence[int], opset: int) -> int:
     return max((version for version in versions if version <= opset), default=min(versions))
 
 
-def _function_of(schema: defs.OpSchema, node: NodeProto, opset: int, inputs: Sequence[Value]) -> FunctionProto:
+def _parsed(text: bytes) -> FunctionProto:
+    function = FunctionProto()
+    function.ParseFromString(text)
+    return function
+
+
+def _function_of(schema: Any, node: NodeProto, opset: int, inputs: Sequence[Value]) -> FunctionProto:
     if not schema.has_context_dependent_function:
         text = schema.get_function_with_opset_version(_nearest(schema.function_opset_versions, opset))
-        return FunctionProto.FromString(text)
+        return _parsed(text)
     types = [
         onnx.TypeProto()
         if x is None
@@ -59,7 +66,7 @@ def _function_of(schema: defs.OpSchema, node: NodeProto, opset: int, inputs: Seq
     text = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), serialized)
     if not text:
         raise UnsupportedError("ONNX has no function for it with these inputs and attributes")
-    return FunctionProto.FromString(text)
+    return _parsed(text)
 
 
 @functools.cache

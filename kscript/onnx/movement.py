@@ -63,7 +63,7 @@ def _range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 
 @defines("EyeLike")
 def _eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
-    return np.eye(*x.shape, k=k).astype(element_type(dtype) if dtype else x.dtype)  # type: ignore[misc]
+    return np.eye(x.shape[0], x.shape[1], k).astype(element_type(dtype) if dtype else x.dtype)
 
 
 @defines("Reshape")

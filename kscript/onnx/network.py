@@ -169,7 +169,7 @@ class Network:
 
     def _repr_svg_(self) -> str | None:
         graph = self.usual_graph()
-        return graph and graph._repr_svg_()
+        return graph._repr_svg_() if graph else None
 
 
 def _parsed(source: FilePath | bytes | IO[bytes] | ModelProto, name: str) -> ModelProto:

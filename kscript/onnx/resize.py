@@ -8,7 +8,7 @@ import numpy as np
 from kscript.onnx.operators import UnsupportedError, Value, along, computes, fixed, integers, is_float
 from kscript.runtime.arguments import Array
 
-_NEAREST = {
+_NEAREST: dict[str, Any] = {
     "round_prefer_floor": lambda place: np.ceil(place - 0.5),
     "round_prefer_ceil": lambda place: np.floor(place + 0.5),
     "floor": np.floor,

@@ -84,7 +84,7 @@ class Size:
     __rfloordiv__ = _binary("__rfloordiv__", lambda a, b: b // a)
     __ge__, __gt__ = _binary("__ge__", lambda a, b: _holds(a - b)), _binary("__gt__", lambda a, b: _holds(a - b - 1))
     __le__, __lt__ = _binary("__le__", lambda a, b: _holds(b - a)), _binary("__lt__", lambda a, b: _holds(b - a - 1))
-    __eq__ = _binary("__eq__", _equal)  # type: ignore[assignment]
+    __eq__ = _binary("__eq__", _equal)
 
     def __neg__(self) -> "Size":
         return type(self)(-self.poly)

@@ -18,7 +18,7 @@ _OTHER_NAMES = {
     **{"expit": "sigmoid", "asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arctan2", "pow": "power"},
     **{"abs": "absolute", "min": "minimum", "max": "maximum", "if_then_else": "where"},
 }
-_REDUCTIONS = {
+_REDUCTIONS: dict[str, Any] = {
     **{"add": np.sum, "multiply": np.prod, "maximum": np.max, "minimum": np.min},
     **{"logical_and": np.all, "logical_or": np.any},
 }

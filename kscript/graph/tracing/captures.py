@@ -170,7 +170,7 @@ class Captures:
         elif any(f"{_home(thing)}.".startswith(f"{module}.") for module in _RESTLESS) or isinstance(thing, Iterator):
             self.checks.append("False")
         elif isinstance(thing, NativeCallable):
-            self._pending += [(thing.py_func, is_adapted)] if hasattr(thing, "get_concrete_function") else []
+            self._pending += [(vars(thing)["py_func"], is_adapted)] if hasattr(thing, "get_concrete_function") else []
         elif isinstance(thing, FunctionType):
             self._visit_function(thing, is_adapted)
         elif isinstance(thing, ModuleType):

@@ -10,7 +10,7 @@ from kscript import ops
 from kscript.graph.nodes import Node
 from kscript.graph.tracing.numbers import as_dim, is_weak
 from kscript.graph.tracing.trace import current
-from kscript.graph.tracing.tracer import Tracer, implements, lift, traced
+from kscript.graph.tracing.tracer import HANDLERS, Tracer, implements, lift, traced
 from kscript.ops.movement import Span
 from kscript.ops.sizes import Dim, axes_of, shown
 
@@ -115,7 +115,7 @@ def _advanced(x: Tracer, entries: Sequence[Any]) -> tuple[Tracer, list[Tracer], 
     view, indices = _basic(x, entries), [entries[at] for at in places]
     if places[-1] - places[0] < len(places):
         return view, indices, axes[0]
-    return np.moveaxis(view, axes, range(len(axes))), indices, 0
+    return HANDLERS[np.moveaxis](view, axes, range(len(axes))), indices, 0
 
 
 @implements(operator.getitem)

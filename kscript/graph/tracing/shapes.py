@@ -53,6 +53,15 @@ HANDLERS[np.zeros_like] = HANDLERS[np.empty_like] = lambda a, dtype=None, *, sha
 )
 
 
+def _quotient(total: Any, part: Any) -> Any:
+    """Without a division where the sizes cancel."""
+    if isinstance(total, Size) and isinstance(part, Size):
+        whole, left = total.poly.divide(part.poly)
+        if left == 0:
+            return ops.sizes.as_dim(whole)
+    return total // part
+
+
 @implements(np.reshape)
 def _reshape(a: Any, /, shape: Any, order: str = "C") -> Any:
     x, sizes = lift(a), list(as_shape(shape))
@@ -65,8 +74,7 @@ def _reshape(a: Any, /, shape: Any, order: str = "C") -> Any:
         rest = volume(size for axis, size in enumerate(sizes) if axis not in unknown)
         if len(unknown) > 1 or rest < 1:
             raise ValueError(f"cannot reshape an array of shape {shown(x.shape)} into shape {shown(sizes)}")
-        whole, left = x.size.poly.divide(rest.poly) if isinstance(rest, Size) and isinstance(x.size, Size) else (0, 1)
-        sizes[unknown[0]] = ops.sizes.as_dim(whole) if left == 0 else x.size // rest
+        sizes[unknown[0]] = _quotient(x.size, rest)
     if merges_axes(x.node.shape, tuple(sizes)):
         return _loose_view(x, ops.reshape, shape=tuple(sizes))
     return reshaped_view(x, sizes)

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-import kscript
-from kscript import ops
+from kscript import errors, ops
 from kscript.errors import KernelError, Span
 from kscript.graph.assumptions import Assumptions
 from kscript.graph.graph import Graph
@@ -20,7 +19,7 @@ from kscript.graph.stepwise import evaluate
 from kscript.ops.sizes import judged_by
 from kscript.runtime.arguments import Array
 
-_LIBRARIES = tuple(Path(package.__file__ or "").parent for package in (kscript, np))
+_LIBRARIES = tuple(Path(module.__file__ or "").parent for module in (errors, np))
 _current: ContextVar["Trace | None"] = ContextVar("trace", default=None)
 
 
