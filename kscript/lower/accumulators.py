@@ -224,7 +224,8 @@ def _reach(totals: _Totals, scope: Scope) -> tuple[list[Poly], bool]:
             facts.append(extent and extent - 1)
             first[stmt.var] = to_poly(stmt.start).substitute(first)
         elif isinstance(stmt, If) and child in stmt.then:
-            facts += [fact for term in conjuncts(stmt.condition) for fact in scope.facts(term) or [None]]
+            for term in conjuncts(stmt.condition):
+                facts += scope.facts(term) or (None,)
         elif isinstance(stmt, (If, While)):
             facts.append(None)
     inner = scope.within(totals.tiles)

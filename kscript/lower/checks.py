@@ -117,7 +117,7 @@ def _with_checks_before(loop: For, scope: Scope) -> Stmt | Body:
             values[expr] = map_operands(expr, unchecked)
         return values[expr]
 
-    checked = (*lets, replace(loop, body=rewrite_expressions(loop.body, unchecked)))
+    checked: Body = (*lets, replace(loop, body=rewrite_expressions(loop.body, unchecked)))
     before = [bound for bound in bounds if not is_pure(bound.value)]
     return *before, If(Compare("lt", running.start, running.stop), checked)
 

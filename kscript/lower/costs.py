@@ -151,7 +151,8 @@ def _cycles(body: Body, scope: Scope, depth: int, speedup: int, target: Target) 
     """`depth` loops are outside the one that is being estimated."""
     total: Expr = Const(sum(_measure(stmt)[0] for stmt in body) / speedup / _INSTRUCTIONS_PER_CYCLE, FLOAT64)
     for stmt in body:
-        inner, faster, trips = scope.below(stmt), speedup, _UNKNOWN if isinstance(stmt, While) else None
+        inner, faster = scope.below(stmt), speedup
+        trips: Expr | None = _UNKNOWN if isinstance(stmt, While) else None
         if isinstance(stmt, For):
             trips = _trips(stmt, scope, depth)
             if stmt.kind is LoopKind.VECTORIZED:

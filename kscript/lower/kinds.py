@@ -56,10 +56,8 @@ def _with_inner_threads(loop: For) -> For:
             rows, columns = (to_poly(each.stop) - to_poly(each.start) for each in (loop, inner))
             if not (rows.has_data or columns.has_data) and loop.var not in variables(inner.start, inner.stop):
                 both, width = Var(f"{loop.name}_{inner.name}"), Binary("max", to_expr(columns), ZERO)
-                row, column = (
-                    to_expr(to_poly(Binary("add", each.start, Binary(op, both, width))))
-                    for each, op in zip((loop, inner), ("floordiv", "mod"), strict=True)
-                )
+                row = to_expr(to_poly(Binary("add", loop.start, Binary("floordiv", both, width))))
+                column = to_expr(to_poly(Binary("add", inner.start, Binary("mod", both, width))))
                 body = substitute(inner.body, {loop.var: row, inner.var: column})
                 stop = Binary("mul", to_expr(rows), width)
                 return _with_inner_threads(replace(loop, var=both, start=ZERO, stop=stop, body=body))

@@ -26,7 +26,8 @@ def bind_scalars(body: Body) -> Body:
 
 
 def _is_stored_first_and_once(allocation: Allocate) -> bool:
-    first, *others = [use for use in uses(allocation.body) if use.cell.buffer is allocation.buffer] or [None]
+    own = (use for use in uses(allocation.body) if use.cell.buffer is allocation.buffer)
+    first, others = next(own, None), list(own)
     if first is None or not first.writes or not isinstance(first.stmt, Store):
         return False
     is_only_read = all(not use.writes and not isinstance(use.stmt, Prefetch) for use in others)

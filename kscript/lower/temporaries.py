@@ -22,7 +22,7 @@ def allocate_temporaries(function: Function) -> Body:
     shrunk = {buffer: _shrunk(buffer, place, axes[buffer]) for buffer, place in placed.items()}
     homes: dict[Var | None, list[Buffer]] = {}
     for buffer, place in placed.items():
-        homes.setdefault(place.loop and place.loop.var, []).append(shrunk[buffer])
+        homes.setdefault(place.loop.var if place.loop else None, []).append(shrunk[buffer])
 
     def redirect(cell: Load) -> Load:
         if cell.buffer not in placed:

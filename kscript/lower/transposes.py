@@ -119,9 +119,8 @@ class _Square:
     def build(self, stmt: Store | Reduce, value: Expr, loads: list[Load]) -> Stmt:
         """Turn `loads`, or if there are none, the `value` that `stmt` writes."""
         shape, indices = (Const(self._side),) * 2, self._vars[::-1] if loads else self._vars
-        staged: dict[Expr, Load] = {
-            each: Load(Buffer("square", each.dtype, shape), indices) for each in loads or [value]
-        }
+        turned: list[Expr] = [*loads] or [value]
+        staged = {each: Load(Buffer("square", each.dtype, shape), indices) for each in turned}
         fills = [self._nest(Store(cell.buffer, indices, each), bool(loads)) for each, cell in staged.items()]
         value = bottom_up(lambda expr: staged.get(expr, expr))(value)
         stmt = replace(stmt, value=value) if isinstance(stmt, Store) else replace(stmt, values=(value,))

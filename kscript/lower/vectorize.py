@@ -117,7 +117,7 @@ class _Strips:
         start, stop = self._let("start", loop.start), self._let("stop", loop.stop)
         bounds, self._lets = self._lets, []
         extent = self._scope.gap(loop.stop, loop.start)
-        longest = extent and constant_bound(extent)
+        longest = None if extent is None else constant_bound(extent)
         if longest is not None and longest <= lanes and extent_of(loop) != lanes:
             body = self._edges(start, start, start, stop)
         else:

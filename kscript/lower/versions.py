@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from kscript.arith.convert import to_condition
 from kscript.arith.poly import Poly
 from kscript.ir.build import all_of, conjuncts
-from kscript.ir.nodes import Binary, Body, Buffer, For, If, Let, LoopKind, Select, Stmt, Var
+from kscript.ir.nodes import Binary, Body, Buffer, Expr, For, If, Let, LoopKind, Select, Stmt, Var
 from kscript.ir.traverse import bodies
 from kscript.lower.costs import is_tile, register_lanes
 from kscript.lower.guards import Limits, trim
@@ -110,7 +110,7 @@ def _split(loop: For, scope: Scope) -> Body:
             limits = Limits.on(loop.var, [fact for found in facts for fact in found or ()])
             is_plain = None not in facts and scope.gap(loop.stop, loop.start) is not None and not jumps(loop.body)
             if is_plain and not limits.starts and not any(loop.var in fact.variables for fact in limits.others):
-                stop = Binary("max", limits.narrow(loop.start, loop.stop, scope)[1], loop.start)
+                stop: Expr = Binary("max", limits.narrow(loop.start, loop.stop, scope)[1], loop.start)
                 stop = Select(all_of(map(to_condition, limits.others)), stop, loop.start) if limits.others else stop
                 middle = Let(Var(f"{loop.name}_last"), stop)
                 return middle, replace(loop, stop=middle.var, body=fast), replace(loop, start=middle.var, body=slow)
