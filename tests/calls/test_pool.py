@@ -1,5 +1,7 @@
 import os
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -81,15 +83,23 @@ def test_python_runs_beside_a_long_call():
             state = (state * state + 7) % 1000003
         progress[1] = state + 1
 
-    progress = np.zeros(2, np.int64)
+    def call_until_noticed():
+        while not noticed and time.monotonic() < deadline:
+            churn(progress, 1_000_000)
+        seen.extend(noticed)
+
+    progress, noticed, seen = np.zeros(2, np.int64), [], []
     churn(progress, 0)
-    progress[1] = 0
-    caller = threading.Thread(target=churn, args=(progress, 30_000_000))
-    caller.start()
-    caller.join(0.005)
-    assert progress[1] == 0  # Had the call kept the GIL, this line would come after its end.
+    caller = threading.Thread(target=call_until_noticed)
+    deadline, interval = time.monotonic() + 60, sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so that this thread goes on only if the kernel lets go of the GIL
+    try:
+        caller.start()
+        noticed.append(True)
+    finally:
+        sys.setswitchinterval(interval)
     caller.join()
-    assert progress[1] > 0
+    assert seen and progress[1] > 0
 
 
 @on_linux
@@ -109,6 +119,7 @@ def test_workers_start_when_work_pays_then_sleep_and_survive_a_fork(python):
             with open(f"/proc/self/task/{thread}/stat") as stat:
                 return stat.read().rpartition(")")[2].split()[0]
 
+        run(100)  # compiling has a thread of its own
         print(len(run(100)), len(workers := run(4_000_000)))
         while any(state(worker) != "S" for worker in workers):
             time.sleep(0.01)

@@ -9,6 +9,7 @@ import kscript as ks
 def no_records(tmp_path, monkeypatch):
     """Each test starts without records, and its workers take turns only with each other."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    ks.clear_tuning()  # the docs leave some
     yield
     ks.clear_tuning()
 

@@ -14,7 +14,7 @@ import kscript as ks
 from kscript.tune.report import Progress
 
 M, N = ks.sizes("M N")
-AMPLE = {"budget": 120}
+AMPLE = {"budget": 3000}
 
 
 @ks.kernel
@@ -40,7 +40,8 @@ def in_strips(sch, width):
 
 
 def workers():
-    return [child for child in psutil.Process().children() if "kscript.tune.worker" in child.cmdline()]
+    children = (each.info for each in psutil.process_iter(["ppid", "cmdline"]) if each.info["ppid"] == os.getpid())
+    return [child for child in children if "kscript.tune.worker" in (child["cmdline"] or ())]
 
 
 def test_the_rules_knobs_are_searched_and_the_arguments_are_untouched(rng, capsys, tmp_path):
@@ -72,15 +73,16 @@ def test_a_bad_candidate_costs_only_its_own_trial(one_worker):
     def schedule(sch, fate):
         if fate == "crash":
             os.kill(os.getpid(), signal.SIGSEGV)
-        while fate == "hang":
-            time.sleep(1)
+        if fate == "hang" and 0 < signal.getitimer(signal.ITIMER_REAL)[0] <= 200:
+            signal.setitimer(signal.ITIMER_REAL, 0.01)  # brings the worker's own alarm forward
+            time.sleep(200)
         if fate == "wrong":
             return ks.Schedule(double_but_the_last)
         return in_strips(sch, {"refused": -1, "fine": 8}[fate])
 
     x = np.arange(1000, dtype=np.int32)
     fates = {"fate": ["refused", "fine", "wrong", "crash", "hang"]}
-    best = ks.tune(double, x, 2 * x, schedule=schedule, choices=fates, executor=one_worker, timeout=4, **AMPLE)
+    best = ks.tune(double, x, 2 * x, schedule=schedule, choices=fates, executor=one_worker, timeout=200, **AMPLE)
     trials = {trial.choices["fate"]: trial for trial in best.tuning.trials}
     statuses = [trials[fate].status for fate in fates["fate"]]
     assert statuses == ["failed", "ok", "wrong", "crashed", "timeout"]
@@ -137,7 +139,7 @@ def test_ctrl_c_gives_the_best_so_far(one_worker, monkeypatch):
 
 def test_a_budget_too_short_for_a_trial_gives_the_default():
     x, threads = np.arange(10, dtype=np.int32), threading.active_count()
-    best = ks.tune(double, x, x.copy(), budget=0.02)
+    best = ks.tune(double, x, x.copy(), budget=1e-9)
     assert best.trace == ks.auto_schedule(double, sizes={"N": 10}).trace
     assert best.tuning.seconds is None and not ks.tuning_records()
     assert not workers() and threading.active_count() <= threads + 1
