@@ -10,9 +10,10 @@ import numpy as np
 
 from kscript.target import Target
 from kscript_cpu.callable import Instance
-from kscript_cpu.execute import define_execute, define_run
-from kscript_cpu.foreign import define_adapt, room_to_adapt
+from kscript_cpu.execute import define_execute, define_run, pass_to_python
+from kscript_cpu.foreign import define_adapt, refuse_if, room_to_adapt
 from kscript_cpu.records import (
+    ARGUMENT_COUNT_MASK,
     C_CONTIGUOUS,
     ENTRY,
     TYPE_TAG_MASK,
@@ -32,7 +33,6 @@ from kscript_cpu.records import (
 from kscript_cpu.routines import Cell, Flag, Routine, Word
 from kscript_llvm.builder import ModuleBuilder
 
-_ARGUMENT_COUNT_MASK = (1 << 63) - 1
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
@@ -65,12 +65,19 @@ def _define_unbox(module: ModuleBuilder) -> Routine:
     code, kind, form = routine.code, number[Object.type].get(), parameter[Parameter.form].get()
     value = destination.word()
     value.set(number[Object.payload].get())
-    with routine.when(kind.differs(routine.external("float")) & kind.differs(routine.external("numpy.float64"))):
+    is_real = kind.equals(routine.external("float")) | kind.equals(routine.external("numpy.float64"))
+    is_narrow = kind.equals(routine.external("numpy.float32")) | kind.equals(routine.external("numpy.float16"))
+    with routine.when(is_narrow):
+        code.store("double", code.call_external("double", "PyFloat_AsDouble", ("i64", str(number))), value.pointer)
+    with routine.when(~(is_real | is_narrow)):
         with routine.when(kind.differs(routine.external("numpy.int64"))):
-            routine.give_if(kind.differs(routine.external("int")) & kind.differs(routine.external("bool")))
+            with routine.when(kind.differs(routine.external("int")) & kind.differs(routine.external("bool"))):
+                is_whole = routine.call("PyType_IsSubtype", kind, routine.external("numpy.integer"), returns="i32")
+                routine.give_if(is_whole.equals(0))
             overflow = routine.local(0)
             value.set(routine.call("PyLong_AsLongLongAndOverflow", number, overflow.address))
-            routine.give_if(overflow.get().differs(0))
+            with routine.when(value.get().equals(-1)):
+                refuse_if(routine, (overflow.get() | routine.call("PyErr_Occurred")).differs(0))
         whole = value.get()
         routine.give_if((whole < parameter[Parameter.lowest].get()) | (whole > parameter[Parameter.highest].get()))
         routine.give_if(form.equals(Form.INTEGER), 1)
@@ -123,10 +130,38 @@ def _define_same_view(module: ModuleBuilder) -> Routine:
     return routine
 
 
+def _define_reach(module: ModuleBuilder) -> Routine:
+    """The bytes that an array spans along the axes whose strides are not multiples of `period`."""
+    routine = Routine(module, "reach", 3)
+    parameter, argument, period = routine.params
+    reach = routine.local(parameter[Parameter.item_bytes].get())
+    with routine.count(0, parameter[Parameter.rank].get()) as axis:
+        step = abs(argument[Argument.byte_strides].get().word(axis).get())
+        last = (argument[Argument.shape].get().word(axis).get() - 1).at_least(0)
+        reach.add((step % period).equals(0).pick(0, last * step))
+    routine.give(reach.get())
+    return routine
+
+
+def _define_interleave(module: ModuleBuilder) -> Routine:
+    """Whether two arrays keep to different parts of one of the first's strides, as the halves of a matrix's rows do."""
+    reach, routine = _define_reach(module), Routine(module, "interleave", 5)
+    parameter, other_parameter, argument, other_argument, distance = routine.params
+    with routine.count(0, parameter[Parameter.rank].get()) as axis:
+        period = abs(argument[Argument.byte_strides].get().word(axis).get())
+        with routine.when(period > 0):
+            start = (distance % period + period) % period
+            end = start + routine.call(reach, other_parameter, other_argument, period)
+            routine.give_if((routine.call(reach, parameter, argument, period) <= start) & (end <= period), 1)
+    routine.give()
+    return routine
+
+
 class _EntryWriter:
     def __init__(self, module: ModuleBuilder, execute: Routine) -> None:
         self._bind, self._unbox, self._measure = _define_bind(module), _define_unbox(module), _define_measure(module)
         self._adapt, self._same_view = define_adapt(module), _define_same_view(module)
+        self._interleave = _define_interleave(module)
         self._routine = routine = Routine(module, ENTRY, 4, exported=True, plain=False)
         self._slow = routine.code.fresh()
         self._signature = signature = routine.params[0][Instance.signature].get()
@@ -149,7 +184,7 @@ class _EntryWriter:
     def _bound_objects(self, count: Word) -> Cell:
         routine, signature = self._routine, self._signature
         _, args, flagged_count, keywords = routine.params
-        given, objects = flagged_count & _ARGUMENT_COUNT_MASK, routine.local(args)
+        given, objects = flagged_count & ARGUMENT_COUNT_MASK, routine.local(args)
         irregular = given - count | given - signature[Signature.positional_count].get() | keywords
         with routine.when(irregular.differs(0)):
             bound = self._extents.record(Extent, count)
@@ -211,12 +246,17 @@ class _EntryWriter:
             other[Extent.low].get() < one[Extent.high].get()
         )
         with routine.when(overlap):
-            bit = pair[Pair.alias_bit].get()
-            self._leave_if(bit.equals(0))
-            rank = self._signature[Signature.parameters].get().record(Parameter, indices[0])[Parameter.rank].get()
-            arguments = (self._arguments.record(Argument, index) for index in indices)
-            self._leave_if(routine.call(self._same_view, rank, *arguments).equals(0))
-            self._aliases.add(bit)
+            parameters = [self._signature[Signature.parameters].get().record(Parameter, index) for index in indices]
+            arguments = [self._arguments.record(Argument, index) for index in indices]
+            distance = other[Extent.low].get() - one[Extent.low].get()
+            apart = routine.local(0)
+            with routine.when(distance.differs(0)):
+                apart.set(routine.call(self._interleave, *parameters, *arguments, distance))
+            with routine.when(apart.get().equals(0)):
+                bit = pair[Pair.alias_bit].get()
+                self._leave_if(bit.equals(0))
+                self._leave_if(routine.call(self._same_view, parameters[0][Parameter.rank].get(), *arguments).equals(0))
+                self._aliases.add(bit)
 
     def _try_routes(self, execute: Routine) -> None:
         routine = self._routine
@@ -229,21 +269,15 @@ class _EntryWriter:
             routine.jump_if(mismatch.differs(0), searching.next)
             elements = self._elements.get()
             routine.jump_if(elements > route[Route.most_elements].get(), searching.next)
-            outcome = routine.call(execute, self._signature, route[Route.code].get(), self._arguments, elements)
+            code, objects = route[Route.code].get(), self._objects.get()
+            outcome = routine.call(execute, self._signature, code, self._arguments, elements, objects)
             routine.give_if(outcome.differs(routine.external("NotImplemented")), outcome)
 
     def _call_python(self) -> None:
         routine = self._routine
-        callee, *call = routine.params
         routine.code.do(f"br label %{self._slow}")
         routine.code.label(self._slow)
-        method = routine.call(
-            "PyObject_GetAttrString", callee, routine.address_of(routine.code.module.string("__call__"))
-        )
-        routine.give_if(method.equals(0))
-        outcome = routine.call("PyObject_Vectorcall", method, *call)
-        routine.call("Py_DecRef", method)
-        routine.give(outcome)
+        pass_to_python(routine)
 
 
 def entry_module(target: Target) -> ModuleBuilder:

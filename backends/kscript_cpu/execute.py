@@ -39,9 +39,14 @@ def _define_new_result(module: ModuleBuilder) -> Routine:
 
 
 def _define_box(module: ModuleBuilder) -> Routine:
-    routine = Routine(module, "box", 2)
-    result, slot = routine.params
-    form, value = result[Result.form].get(), slot.word().get()
+    routine = Routine(module, "box", 3)
+    result, slots, objects = routine.params
+    form, source = result[Result.form].get(), result[Result.source].get()
+    with routine.when(form.equals(Form.PARAMETER)):
+        routine.call("Py_IncRef", objects.word(source).get())
+        routine.give(objects.word(source).get())
+    slot = slots.word(source).address
+    value = slot.word().get()
     routine.give_if(form.equals(Form.ARRAY), value)
     for wanted, function in ((Form.INTEGER, "PyLong_FromLongLong"), (Form.BOOL, "PyBool_FromLong")):
         with routine.when(form.equals(wanted)):
@@ -53,17 +58,17 @@ def _define_box(module: ModuleBuilder) -> Routine:
     return routine
 
 
-def _give_results(routine: Routine, box: Routine, signature: Word, slots: Word) -> None:
-    results, count = signature[Signature.results].get(), signature[Signature.result_count].get()
+def _give_results(routine: Routine, box: Routine, signature: Word, slots: Word, objects: Word) -> None:
+    results, count = signature[Signature.returned].get(), signature[Signature.returned_count].get()
     with routine.when(signature[Signature.returns_tuple].get().equals(0)):
         with routine.when(count.equals(0)):
             routine.call("Py_IncRef", routine.external("None"))
             routine.give(routine.external("None"))
-        routine.give(routine.call(box, results, slots))
+        routine.give(routine.call(box, results, slots, objects))
     items = routine.call("PyTuple_New", count)
     routine.give_if(items.equals(0))
     with routine.count(0, count) as index:
-        boxed = routine.call(box, results.record(Result, index), slots.word(index).address)
+        boxed = routine.call(box, results.record(Result, index), slots, objects)
         (items + Object.first_item.offset).word(index).set(boxed)
     routine.give_if(routine.call("PyErr_Occurred").equals(0), items)
     routine.call("Py_DecRef", items)
@@ -87,13 +92,14 @@ def _give_failure(routine: Routine, signature: Word, code: Word, call: Word, sta
 def define_execute(module: ModuleBuilder) -> Routine:
     """Gives the kernel's results, or null with an exception set, or a borrowed `NotImplemented` if it declines."""
     new_result, box = _define_new_result(module), _define_box(module)
-    routine = Routine(module, "execute", 4, plain=False)
-    signature, code, arguments, elements = routine.params
+    routine = Routine(module, "execute", 5, plain=False)
+    signature, code, arguments, elements, objects = routine.params
     call, count = routine.stack(ctypes.sizeof(Call)), signature[Signature.result_count].get()
     for name in ("allocate", "release", "parallel_for"):
         call[getattr(Call, name)].set(code[getattr(Code, name)].get())
     call[Call.fault].set(0)
     call[Call.thread_state].set(0)
+    call[Call.results].set(0)
 
     def prepare_results() -> None:
         slots = routine.stack(count * WORD_BYTES)
@@ -109,16 +115,19 @@ def define_execute(module: ModuleBuilder) -> Routine:
     with routine.when(call[Call.thread_state].get().differs(0)):
         routine.call("PyEval_RestoreThread", call[Call.thread_state].get())
     with routine.when(status.equals(Status.OK)):
-        _give_results(routine, box, signature, call[Call.results].get())
+        _give_results(routine, box, signature, call[Call.results].get(), objects)
     routine.give_if(status.equals(Status.DECLINED), routine.external("NotImplemented"))
     _give_failure(routine, signature, code, call, status)
     return routine
 
 
 def define_run(module: ModuleBuilder, execute: Routine) -> None:
-    """`execute` on a tuple of arrays that Python has checked. Each scalar comes as an array of rank 0."""
-    routine = Routine(module, RUN, 4, exported=True)
-    signature, code, arrays, elements = routine.params
+    """`execute` on a tuple of arrays that Python has checked. Each scalar comes as an array of rank 0.
+
+    The tuple `values` has the arguments as the caller gave them.
+    """
+    routine = Routine(module, RUN, 5, exported=True)
+    signature, code, arrays, elements, values = routine.params
     count = arrays[Object.payload].get()
     arguments = routine.stack(count * ctypes.sizeof(Argument))
     with routine.count(0, count) as index:
@@ -126,7 +135,17 @@ def define_run(module: ModuleBuilder, execute: Routine) -> None:
         argument[Argument.data].set(array[Array.data].get())
         argument[Argument.shape].set(array[Array.shape].get())
         argument[Argument.byte_strides].set(array[Array.strides].get())
-    outcome = routine.call(execute, signature, code, arguments, elements)
+    outcome = routine.call(execute, signature, code, arguments, elements, values + Object.first_item.offset)
     with routine.when(outcome.equals(routine.external("NotImplemented"))):
         routine.call("Py_IncRef", outcome)
+    routine.give(outcome)
+
+
+def pass_to_python(routine: Routine) -> None:
+    """End a vectorcall function by giving the call to the object's own `__call__`."""
+    owner, *call = routine.params
+    method = routine.call("PyObject_GetAttrString", owner, routine.address_of(routine.code.module.string("__call__")))
+    routine.give_if(method.equals(0))
+    outcome = routine.call("PyObject_Vectorcall", method, *call)
+    routine.call("Py_DecRef", method)
     routine.give(outcome)

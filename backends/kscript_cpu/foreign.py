@@ -25,7 +25,7 @@ def room_to_adapt(parameter: Word) -> Word:
     return parameter[Parameter.rank].get() * WORD_BYTES + ctypes.sizeof(Array)
 
 
-def _refuse_if(routine: Routine, condition: Flag) -> None:
+def refuse_if(routine: Routine, condition: Flag) -> None:
     """Python repeats the check, and explains it."""
     with routine.when(condition):
         routine.call("PyErr_Clear")
@@ -37,14 +37,14 @@ def _describe(routine: Routine, known: Word) -> None:
     with routine.when(known[KnownType.attribute].get().differs(0)):
         attribute = routine.call("PyObject_GetAttr", value, known[KnownType.attribute].get())
         routine.call("Py_DecRef", attribute)
-        _refuse_if(routine, attribute.differs(routine.external("False")))
+        refuse_if(routine, attribute.differs(routine.external("False")))
         answer = routine.call(
             "PyObject_VectorcallMethod", known[KnownType.method].get(), routine.local(value).address, 1, 0
         )
         routine.call("Py_DecRef", answer)
-        _refuse_if(routine, answer.differs(routine.external("False")))
+        refuse_if(routine, answer.differs(routine.external("False")))
     tensor = routine.stack(ctypes.sizeof(Tensor))
-    _refuse_if(routine, routine.call(known[KnownType.describe].get(), value, tensor, returns="i32").differs(0))
+    refuse_if(routine, routine.call(known[KnownType.describe].get(), value, tensor, returns="i32").differs(0))
     rank, item = parameter[Parameter.rank].get(), parameter[Parameter.item_bytes].get()
     wrong_type = tensor[Tensor.dtype].get() - parameter[Parameter.dlpack_type].get()
     mismatch = wrong_type | tensor[Tensor.rank].get() - rank | tensor[Tensor.device_type].get() - dlpack.CPU

@@ -15,7 +15,9 @@ from kscript.target import Target
 
 # A linker keeps some kilobytes for each library that it ever had, so it is retired, and goes with its last library.
 _LIBRARIES_PER_LINKER = 32
+_OPTIMIZED = ("entry",)  # The others spend little time in their own code.
 
+known_routines: dict[str, bytes] = {}  # for this machine, by name
 _library_numbers = itertools.count()
 _unused: list[tuple[Any, Any]] = []
 _for_good: list["Library"] = []
@@ -53,25 +55,28 @@ class Library:
         return address
 
 
-@functools.cache
-def routines_code(name: str, optimize: bool) -> bytes:
-    """The routines that `NAME.NAME_module` writes, from the disk cache if they are there."""
-    key = "routines", name, Target()
-    if entry := cache.read(key):
-        return entry[1][0]
+def _compile_routines(name: str) -> bytes:
     from kscript_llvm.abi import Module
     from kscript_llvm.compile import object_code
 
     write = getattr(importlib.import_module(f"kscript_cpu.{name}"), f"{name}_module")
-    code = object_code(Module(write(Target()).text()), Target(), optimize)
-    cache.write(key, {}, [code])
-    return code
+    return object_code(Module(write(Target()).text()), Target(), name in _OPTIMIZED)
 
 
-def load_for_good(
-    name: str, exports: Iterable[str], imports: Mapping[str, int] = {}, optimize: bool = False
-) -> Library:
+def routines_code(name: str) -> bytes:
+    """The routines that `NAME.NAME_module` writes, from the disk cache if they are there."""
+    if name not in known_routines:
+        key = "routines", name, Target()
+        if entry := cache.read(key):
+            known_routines[name] = entry[1][0]
+        else:
+            known_routines[name] = _compile_routines(name)
+            cache.write(key, {}, [known_routines[name]])
+    return known_routines[name]
+
+
+def load_for_good(name: str, exports: Iterable[str], imports: Mapping[str, int] = {}) -> Library:
     """Load `routines_code`, and never unload it."""
     with deep_recursion():
-        _for_good.append(library := Library(routines_code(name, optimize), exports, imports))
+        _for_good.append(library := Library(routines_code(name), exports, imports))
     return library

@@ -23,7 +23,7 @@ from kscript_cpu.threads import parallel_for_address
 from kscript_llvm.abi import Status
 
 _SALT = 0x1E3779B97F4A7C15
-_Run = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_int64, ctypes.c_int64, ctypes.py_object, ctypes.c_int64)
+_Run = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_int64] * 2, ctypes.py_object, ctypes.c_int64, ctypes.py_object)
 
 
 def _describe_call(interface: Interface, address: int) -> str:
@@ -81,9 +81,12 @@ class Dispatcher:
         self._salts = [pow(_SALT, index + 1, 1 << 63) for index in range(len(parameters))]
         pairs = [records.Pair(*pair, self._alias_bits.get(pair, 0)) for pair in conflicts]
         results = [
-            records.Result(_result_form(output), self._keep(output.dtype.numpy), output.rank or 0)
-            for output in interface.outputs
+            records.Result(_result_form(output), self._keep(output.dtype.numpy), output.rank or 0, index)
+            for index, output in enumerate(interface.outputs)
         ]
+        returned = results.copy()
+        for position, parameter in interface.handed_back:
+            returned.insert(position, records.Result(Form.PARAMETER, source=parameter))
         self._signature = records.Signature(
             parameters=self._table(records.Parameter, list(map(self._parameter, parameters, self._salts))),
             parameter_count=len(parameters),
@@ -92,6 +95,8 @@ class Dispatcher:
             pair_count=len(pairs),
             results=self._table(records.Result, results),
             result_count=len(results),
+            returned=self._table(records.Result, returned),
+            returned_count=len(returned),
             returns_tuple=interface.returns_tuple,
             large=interface.large,
         )
@@ -126,9 +131,10 @@ class Dispatcher:
         instance.signature = ctypes.addressof(self._signature)
         instance.entry = self._entry
 
-    def run(self, code: Loaded, arrays: Sequence[Array], elements: int) -> Any:
+    def run(self, code: Loaded, arrays: Sequence[Array], elements: int, values: Sequence[object]) -> Any:
         """Gives `NotImplemented` if this variant does not serve the arrays, which must have passed every check."""
-        return self._run(ctypes.addressof(self._signature), ctypes.addressof(code.record), tuple(arrays), elements)
+        tables = ctypes.addressof(self._signature), ctypes.addressof(code.record)
+        return self._run(*tables, tuple(arrays), elements, tuple(values))
 
     def forget_routes(self) -> None:
         """Their code stays loaded, because a call may be running it."""

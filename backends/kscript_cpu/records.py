@@ -20,6 +20,7 @@ MAX_KNOWN_TYPES = 16
 C_CONTIGUOUS, ALIGNED, WRITEABLE = 0x1, 0x100, 0x400
 TYPE_TAG_MASK = -1 << 32 | 0x02 << 16  # the type number, and the bit that tells '>' from the other byte orders
 ALIAS_BITS = 62
+ARGUMENT_COUNT_MASK = (1 << 63) - 1  # clears PY_VECTORCALL_ARGUMENTS_OFFSET
 
 
 def words(*names: str) -> list[tuple[str, Any]]:
@@ -55,6 +56,7 @@ class Form(IntEnum):
     BOOL = 3
     FLOAT32 = 4
     FLOAT64 = 5
+    PARAMETER = 6
 
 
 class Parameter(ctypes.Structure):
@@ -83,15 +85,20 @@ class Pair(ctypes.Structure):
 
 
 class Result(ctypes.Structure):
-    _fields_ = words("form", "dtype", "rank")
+    """`source` is its index among the results that the kernel makes, or for `Form.PARAMETER` among the parameters."""
+
+    _fields_ = words("form", "dtype", "rank", "source")
 
 
 class Signature(ctypes.Structure):
-    """A call with at least `large` elements releases the GIL. `routes` is a linked list."""
+    """A call with at least `large` elements releases the GIL. `routes` is a linked list.
+
+    `results` are those that the kernel makes, and `returned` has the parameters that it hands back among them.
+    """
 
     _fields_ = words(
         *("parameters", "parameter_count", "positional_count", "pairs", "pair_count"),
-        *("results", "result_count", "returns_tuple", "large", "routes"),
+        *("results", "result_count", "returned", "returned_count", "returns_tuple", "large", "routes"),
     )
 
 

@@ -28,6 +28,9 @@ class Flag:
     def __or__(self, other: "Flag") -> "Flag":
         return Flag(self.code, self.code.value(f"or i1 {self.name}, {other.name}"))
 
+    def __invert__(self) -> "Flag":
+        return Flag(self.code, self.code.value(f"xor i1 {self.name}, true"))
+
     def pick(self, then: Operand, otherwise: Operand) -> "Word":
         return Word(self.code, self.code.value(f"select i1 {self.name}, i64 {then}, i64 {otherwise}"))
 

@@ -3,19 +3,32 @@
 import ctypes
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from kscript.ir.limits import MAX_RANK
+from kscript.runtime import dlpack
+from kscript.runtime.dlpack import Tensor
 from kscript.target import Target
 from kscript_cpu.callable import Instance, NativeCallable
+from kscript_cpu.execute import pass_to_python
+from kscript_cpu.foreign import refuse_if
 from kscript_cpu.jit import load_for_good
-from kscript_cpu.records import TYPE_TAG_MASK, Array, NumpyType, Object, type_tag, verify_layouts, words
-from kscript_cpu.routines import Routine
+from kscript_cpu.records import (
+    ARGUMENT_COUNT_MASK,
+    TYPE_TAG_MASK,
+    Array,
+    NumpyType,
+    Object,
+    type_tag,
+    verify_layouts,
+    words,
+)
+from kscript_cpu.routines import Routine, Word
 from kscript_llvm.builder import ModuleBuilder
 
 _SELECT = "kscript_select"
-_ARGUMENT_COUNT_MASK = (1 << 63) - 1
-_MOST_AXES = 32
 
 
 class _Choice(ctypes.Structure):
@@ -25,13 +38,43 @@ class _Choice(ctypes.Structure):
 
 
 class _Pattern(ctypes.Structure):
-    """An argument's class. For an array, also its element type and which of its axes have length 1."""
+    """An argument's class. For an array, also its element type and which of its axes have length 1.
 
-    _fields_ = words("type", "tag", "axes")
+    Another library's tensor has the DLPack function `describe`, and DLPack's code for the type as its `tag`.
+    """
+
+    _fields_ = words("type", "tag", "axes", "describe")
 
 
 def _axes_code(shape: Sequence[int]) -> int:
     return functools.reduce(lambda code, length: 2 * code + (length == 1), shape, 1)
+
+
+def _pattern(value: Any) -> tuple[type, int, int, int]:
+    if isinstance(value, np.ndarray):
+        return type(value), type_tag(value.dtype), _axes_code(value.shape), 0
+    if describe := dlpack.describing_function(type(value)):
+        return type(value), dlpack.described(value).dtype, _axes_code(value.shape), describe
+    return type(value), 0, 0, 0
+
+
+def _match_array(routine: Routine, pattern: Word, value: Word) -> None:
+    def compare(tag: Word, rank: Word, shape: Word) -> None:
+        code = routine.local(1)
+        with routine.count(0, rank.at_most(MAX_RANK + 1)) as axis:
+            code.set(code.get() * 2 + shape.word(axis).get().equals(1).pick(1, 0))
+        routine.give_if(tag.differs(pattern[_Pattern.tag].get()) | code.get().differs(pattern[_Pattern.axes].get()))
+
+    def from_numpy() -> None:
+        tag = value[Array.dtype].get()[NumpyType.tag].get() & TYPE_TAG_MASK
+        compare(tag, value[Array.rank].get(), value[Array.shape].get())
+
+    def through_dlpack() -> None:
+        tensor = routine.stack(ctypes.sizeof(Tensor))
+        refuse_if(routine, routine.call(pattern[_Pattern.describe].get(), value, tensor, returns="i32").differs(0))
+        compare(tensor[Tensor.dtype].get(), tensor[Tensor.rank].get(), tensor[Tensor.shape].get())
+
+    routine.branch(pattern[_Pattern.describe].get().equals(0), from_numpy, through_dlpack)
 
 
 def _define_matches(module: ModuleBuilder) -> Routine:
@@ -50,11 +93,7 @@ def _define_matches(module: ModuleBuilder) -> Routine:
         pattern, value = choice[_Choice.patterns].get().record(_Pattern, index), args.word(index).get()
         routine.give_if(value[Object.type].get().differs(pattern[_Pattern.type].get()))
         with routine.when(pattern[_Pattern.axes].get().differs(0)):
-            tag = value[Array.dtype].get()[NumpyType.tag].get() & TYPE_TAG_MASK
-            code = routine.local(1)
-            with routine.count(0, value[Array.rank].get().at_most(_MOST_AXES + 1)) as axis:
-                code.set(code.get() * 2 + value[Array.shape].get().word(axis).get().equals(1).pick(1, 0))
-            routine.give_if(tag.differs(pattern[_Pattern.tag].get()) | code.get().differs(pattern[_Pattern.axes].get()))
+            _match_array(routine, pattern, value)
     routine.give(1)
     return routine
 
@@ -68,17 +107,13 @@ def selector_module(_: Target) -> ModuleBuilder:
         choice = following.get()
         routine.jump_if(choice.equals(0), searching.done)
         with routine.when(
-            routine.call(matches, choice, args, flagged_count & _ARGUMENT_COUNT_MASK, keywords).differs(0)
+            routine.call(matches, choice, args, flagged_count & ARGUMENT_COUNT_MASK, keywords).differs(0)
         ):
             routine.give(
                 routine.call("PyObject_Vectorcall", choice[_Choice.callee].get(), args, flagged_count, keywords)
             )
         following.set(choice[_Choice.next].get())
-    method = routine.call("PyObject_GetAttrString", owner, routine.address_of(module.string("__call__")))
-    routine.give_if(method.equals(0))
-    outcome = routine.call("PyObject_Vectorcall", method, args, flagged_count, keywords)
-    routine.call("Py_DecRef", method)
-    routine.give(outcome)
+    pass_to_python(routine)
     return module
 
 
@@ -97,12 +132,10 @@ class Selector:
 
     def add(self, values: Sequence[object], keywords: tuple[str, ...], callee: object) -> None:
         """Send to `callee` the calls whose arguments are like `values`. Only one thread at a time may do this."""
-        described = [
-            (type(value), type_tag(value.dtype), _axes_code(value.shape))
-            if isinstance(value, np.ndarray)
-            else (type(value), 0, 0)
-            for value in values
-        ]
+        try:
+            described = list(map(_pattern, values))
+        except BufferError:  # which the callee explains
+            return
         key = *described, keywords
         if key not in self._kept:
             patterns = (_Pattern * len(values))(*(_Pattern(id(kind), *rest) for kind, *rest in described))

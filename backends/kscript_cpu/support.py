@@ -17,9 +17,10 @@ from kscript_cpu.jit import Library, load_for_good, routines_code
 from kscript_cpu.records import ALLOCATE, ENTRY, KNOWN_TYPES, MAX_KNOWN_TYPES, RELEASE, RUN, WORD_BYTES, KnownType
 
 _NUMPY_API = {"PyArray_Scalar": 60, "PyArray_NewFromDescr": 94}
+_NUMPY_TYPES = (np.ndarray, np.integer, np.int64, np.float16, np.float32, np.float64)
 _OBJECTS = {
     **{"None": None, "NotImplemented": NotImplemented, "False": False, "bool": bool, "int": int, "float": float},
-    **{f"numpy.{kind.__name__}": kind for kind in (np.ndarray, np.int64, np.float64)},
+    **{f"numpy.{kind.__name__}": kind for kind in _NUMPY_TYPES},
 }
 
 _introduced: list[type] = []  # which also keeps them alive
@@ -36,13 +37,13 @@ def entry_library() -> Library:
     table = dlpack.capsule_address(np._core._multiarray_umath._ARRAY_API)  # type: ignore[attr-defined]
     imports = {name: ctypes.c_int64.from_address(table + WORD_BYTES * at).value for name, at in _NUMPY_API.items()}
     imports.update({name: id(thing) for name, thing in _OBJECTS.items()})
-    return load_for_good("entry", [ENTRY, RUN, KNOWN_TYPES], imports, optimize=True)
+    return load_for_good("entry", [ENTRY, RUN, KNOWN_TYPES], imports)
 
 
 @contextmanager
 def entry_compiling_meanwhile() -> Iterator[None]:
     """LLVM works without the GIL, so a process's first call need not wait for the entry as well as for its kernel."""
-    helper = threading.Thread(target=routines_code, args=("entry", True))
+    helper = threading.Thread(target=routines_code, args=["entry"])
     with deep_recursion():
         if not entry_library.cache_info().currsize:
             with suppress(RuntimeError):  # no thread may start while Python shuts down

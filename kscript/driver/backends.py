@@ -3,10 +3,11 @@
 import pkgutil
 from typing import TYPE_CHECKING
 
+from kscript.target import Target
+
 if TYPE_CHECKING:
     from kscript.driver.compiled import Compiled
     from kscript.driver.kernel import Kernel
-    from kscript.target import Target
 
 _CLASSES = {
     "cpu": "kscript.driver.cpu:CpuCompiled",
@@ -21,10 +22,16 @@ def compiled_class(kind: str) -> "type[Compiled]":
     return found
 
 
-def compiled_for(built: "Kernel", target: "Target", original: "Kernel | None" = None) -> "Compiled":
+def compiled_for(built: "Kernel", target: Target, original: "Kernel | None" = None) -> "Compiled":
     """The callable that builds `built` for `target`, where `original` is the kernel before any schedule."""
-    if (original or built).interface.needs_python:
+    interface = (original or built).interface
+    if interface.needs_python or (interface.handed_back and target.is_gpu):
         from kscript.driver.handing import Handing
 
         return Handing(built, target, original)
     return compiled_class(target.kind)(built, target, original)
+
+
+def portable(target: Target) -> str | Target:
+    """What to send to another process: for this machine's target, only its kind, so that each takes its own."""
+    return target.kind if target == Target(target.kind) else target

@@ -11,6 +11,8 @@ from kscript.target import Target, as_target
 def _uncompiled(thing: Any, target: Target) -> Compiled:
     if isinstance(thing, Kernel):
         return compiled_for(thing, target)
+    if isinstance(thing, Compiled):
+        return compiled_for(thing.built, target, thing.kernel)
     if not isinstance(getattr(thing, "original", None), Kernel):
         hint = ", with @ks.kernel on it" if callable(thing) else ""
         raise TypeError(f"expected a kernel, a Schedule or a graph{hint}, but got {thing!r}")

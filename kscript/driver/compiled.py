@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from kscript.driver import records
-from kscript.driver.backends import compiled_for
+from kscript.driver.backends import compiled_for, portable
 from kscript.driver.kernel import Kernel
 from kscript.ir.limits import deep_recursion
 from kscript.runtime import cache
@@ -241,14 +241,16 @@ class Compiled(NativeCallable):
         return [type(self)(Kernel.from_function(each, auto=False), target, self.kernel) for each in schedules]
 
     def to_bytes(self) -> bytes:
-        """What `save` writes."""
+        """A saved kernel, as a part of a larger file."""
         from kscript.driver.saved import to_bytes
 
         return to_bytes(self)
 
     def save(self, path: FilePath) -> None:
         """Write one self-contained file for `ks.load`. If that fails, an older file stays as it was."""
-        replace_file(path, [self.to_bytes()])
+        from kscript.driver.saved import to_bytes
+
+        replace_file(path, [to_bytes(self, with_routines=True)])
 
     def export_c(self, folder: FilePath) -> tuple[Path, Path]:
         """Write an object file and a header for a C program, and give their paths."""
@@ -259,8 +261,7 @@ class Compiled(NativeCallable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What is built for this machine is built for the one that unpickles it."""
-        kind = self.target.kind
-        return _unpickle, (self.built, kind if self.target == Target(kind) else self.target, self.kernel)
+        return _unpickle, (self.built, portable(self.target), self.kernel)
 
 
 def _unpickle(built: Kernel, target: str | Target, original: Kernel) -> Compiled:

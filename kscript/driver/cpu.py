@@ -61,11 +61,11 @@ class CpuCompiled(Compiled):
                 introduce(value, array)
         aliases = find_aliases(self.interface, arrays)
         if all(array.flags.aligned for array in arrays):
-            return self._run(arrays, aliases)
+            return self._run(arrays, aliases, values)
         copies = [array if array.flags.aligned else array.copy() for array in arrays]
         for source, destination in aliases:
             copies[source] = copies[destination]
-        outcome = self._run(copies, aliases)
+        outcome = self._run(copies, aliases, values)
         for parameter, array, copy in zip(self.interface.parameters, arrays, copies, strict=True):
             if parameter.written and copy is not array:
                 array[...] = copy
@@ -85,17 +85,18 @@ class CpuCompiled(Compiled):
             layouts = tuple((None,) * array.ndim or None for array in arrays)
         return Arrangement(layouts, aliases)
 
-    def _run(self, arrays: Sequence[Array], aliases: Aliases) -> Any:
+    def _run(self, arrays: Sequence[Array], aliases: Aliases, values: Sequence[object]) -> Any:
         layouts, elements = tuple(map(layout_of, arrays)), _elements(arrays)
         arrangement = self.arrangement_of(arrays, aliases)
         most_elements = sys.maxsize if arrangement.layouts == layouts else self._few_elements
         for variant in self._candidates(arrangement, arrays):
             if variant is None:
                 inputs = {source for source, _ in aliases}
-                return self._run([array.copy() if at in inputs else array for at, array in enumerate(arrays)], ())
+                apart = [array.copy() if at in inputs else array for at, array in enumerate(arrays)]
+                return self._run(apart, (), values)
             dispatcher = self._load(variant)
             dispatcher.route(variant.loaded, layouts, aliases, most_elements)
-            outcome = dispatcher.run(variant.loaded, arrays, elements)
+            outcome = dispatcher.run(variant.loaded, arrays, elements, values)
             if outcome is not NotImplemented:
                 return outcome
         raise ValueError(f"{self.__name__}: the sizes of these arguments are too large to compute with")

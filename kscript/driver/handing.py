@@ -1,4 +1,4 @@
-"""Kernels that take lists and dicts, make them, or return a parameter.
+"""Kernels that take lists and dicts, or make them, and kernels for a GPU that return a parameter.
 
 Python provides the containers and puts the result together. What it calls is a kernel on arrays like any other.
 """
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from kscript.driver.backends import compiled_class
-from kscript.driver.compiled import Compiled
+from kscript.driver.compiled import Compiled, Variants
 from kscript.driver.containers import Stored, class_of
 from kscript.driver.kernel import Kernel
 from kscript.errors import KernelError
@@ -98,11 +98,16 @@ class Handing(Compiled):
     def source(self, kind: str = "llvm") -> str:
         return self.inner.source(kind)
 
-    def to_bytes(self) -> bytes:
-        raise ValueError(f"{self.__name__} cannot be saved, because it uses a list or a dict, or returns a parameter")
+    def adopt(self, variants: Variants) -> None:
+        self.inner.adopt(variants)
+
+    def compile_every_size(self) -> Variants:
+        return self.inner.compile_every_size()
 
     def export_c(self, folder: FilePath) -> tuple[Path, Path]:
-        raise ValueError(f"{self.__name__} has no C form, because it uses a list or a dict, or returns a parameter")
+        if self.interface.needs_python:
+            raise ValueError(f"{self.__name__} has no C form, because it uses a list or a dict")
+        return self.inner.export_c(folder)
 
 
 def _copy_back(container: Stored, original: Any) -> None:

@@ -46,8 +46,10 @@ def interface_of(function: Function) -> Interface:
         _elements_of_long_call(function),
     )
     has_containers = any(buffer.container for buffer in function.arguments)
-    needs_python = has_containers or bool(function.handed_back)
-    return Interface(function.name, parameters, tuple(outputs), function.returns_tuple, large, needs_python)
+    handed_back = tuple((back.position, back.param) for back in function.handed_back)
+    return Interface(
+        function.name, parameters, tuple(outputs), function.returns_tuple, large, has_containers, handed_back
+    )
 
 
 def _shape_error(

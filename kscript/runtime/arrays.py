@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kscript.ir.dtypes import DType
+from kscript.ir.dtypes import BFLOAT16, DType
 from kscript.ir.scalars import as_dtype
 from kscript.runtime import dlpack
 from kscript.runtime.arguments import Array as NumpyArray
@@ -35,6 +35,12 @@ class HostArray(np.ndarray[Any, Any], Array):
 
     def __array_wrap__(self, result: Any, context: Any = None, return_scalar: bool = False, /) -> Any:
         return result[()] if return_scalar else result
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if self.dtype.name != BFLOAT16.name:
+            return super().__dlpack__(**options)
+        dlpack.labelled(capsule := self.view(np.uint16).__dlpack__(**options), BFLOAT16)  # which numpy cannot share
+        return capsule
 
 
 class DeviceArray(Array):

@@ -31,7 +31,11 @@ class Tensor(ctypes.Structure):
 
 
 class _Versioned(ctypes.Structure):
-    _fields_ = (*((name, ctypes.c_uint64) for name in ("version", "manager", "deleter", "flags")), ("tensor", Tensor))
+    _fields_ = (
+        *((name, ctypes.c_uint32) for name in ("major", "minor")),
+        *((name, ctypes.c_uint64) for name in ("manager", "deleter", "flags")),
+        ("tensor", Tensor),
+    )
 
 
 class _ExchangeTable(ctypes.Structure):
@@ -95,6 +99,8 @@ def _contents(capsule: object) -> tuple[Tensor, int | None]:
     if _capsule_name(capsule) != b"dltensor_versioned":
         return Tensor.from_address(capsule_address(capsule)), None
     managed = _Versioned.from_address(capsule_address(capsule))
+    if managed.major != _VERSION[0]:  # Another may lay out all the rest differently.
+        raise BufferError(f"it uses version {managed.major} of DLPack, and kscript reads version {_VERSION[0]}")
     return managed.tensor, managed.flags
 
 
@@ -107,12 +113,28 @@ def describing_function(kind: type) -> int:
     return int(table.describe) if table.major == _VERSION[0] else 0
 
 
+def described(value: object) -> Tensor:
+    """What the `describing_function` of its type says. The pointers in it are valid until Python runs again."""
+    describe = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(describing_function(type(value)))
+    try:
+        describe(value, ctypes.addressof(tensor := Tensor()))
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise BufferError(error) from None
+    return tensor
+
+
+def labelled(capsule: object, dtype: DType) -> Tensor:
+    """Change the element type in a capsule, and give its tensor."""
+    tensor, _ = _contents(capsule)
+    tensor.dtype = type_code(dtype)
+    return tensor
+
+
 def lend(memory: Borrowed, device: tuple[int, int], max_version: tuple[int, int] | None) -> object:
     """A capsule for another library. numpy makes it and minds its lifetime; only the labels are changed."""
     capsule = memory.view().view(f"u{memory.dtype.bytes}").__dlpack__(max_version=max_version)
-    tensor, _ = _contents(capsule)
-    tensor.device_type, tensor.device_id = device
-    tensor.data, tensor.dtype = memory.address, type_code(memory.dtype)
+    tensor = labelled(capsule, memory.dtype)
+    tensor.data, (tensor.device_type, tensor.device_id) = memory.address, device
     return capsule
 
 

@@ -33,7 +33,8 @@ class Interface(NamedTuple):
     outputs: tuple[Output, ...] = ()
     returns_tuple: bool = False
     large: int = 0
-    needs_python: bool = False  # to provide lists and dicts, or to return a parameter
+    needs_python: bool = False  # to provide lists and dicts
+    handed_back: tuple[tuple[int, int], ...] = ()  # each returned parameter's place among the results, and its index
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(parameter.name for parameter in self.parameters)})"
@@ -80,7 +81,8 @@ class Interface(NamedTuple):
             tuple(kind(**item | {"dtype": DTYPES[item["dtype"]]}) for item in data[key])
             for kind, key in ((Parameter, "parameters"), (Output, "outputs"))
         )
-        return cls(**{**data, "parameters": parameters, "outputs": outputs})
+        handed_back = tuple(map(tuple, data["handed_back"]))
+        return cls(**{**data, "parameters": parameters, "outputs": outputs, "handed_back": handed_back})
 
 
 class Binary(NamedTuple):

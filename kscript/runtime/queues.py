@@ -36,6 +36,10 @@ class Event:
         self._unfinished = threading.Lock()
         self._unfinished.acquire()
 
+    def __repr__(self) -> str:
+        ending = "cancelled" if self.cancelled else "done" if self._error is None else f"failed with {self._error!r}"
+        return f"<event on {self._queue.device}: {ending if self.done else 'pending'}>"
+
     def _finish(self, error: BaseException | None) -> None:
         self._error, self._task, self.done = error, None, True
         self._unfinished.release()
@@ -79,6 +83,9 @@ class Queue:
         self._reset()
         _queues.add(self)
 
+    def __repr__(self) -> str:
+        return f"<queue on {self.device} with {len(self._pending)} pending>"
+
     def _reset(self) -> None:
         self._pending: deque[Event] = deque()  # the first may be running
         self._turn = threading.Lock()  # held while running a task
@@ -87,15 +94,16 @@ class Queue:
         self._has_thread = False
 
     def submit(
-        self, fn: Callable[..., Any], /, *args: Any, after: Event | Iterable[Event] = (), **kwargs: Any
+        self, fn: Callable[..., Any], /, *args: Any, after: Event | Iterable[Event] | None = None, **kwargs: Any
     ) -> Event:
         """Run `fn(*args, **kwargs)` once this queue's earlier tasks and the events `after` are done."""
-        earlier = (after,) if isinstance(after, Event) else tuple(after)
+        earlier = (after,) if isinstance(after, Event) else tuple(after or ())
         for event in earlier:
             if not isinstance(event, Event):
                 raise TypeError(f"after takes the events that submit gives, but got {event!r}")
         if not callable(fn):
-            raise TypeError(f"a task is a kernel or a function, followed by its arguments, but got {fn!r}")
+            got = f"a {type(fn).__name__}{'; submit its .build()' * hasattr(fn, 'build')}"
+            raise TypeError(f"a task is a kernel or a function, followed by its arguments, but got {got}")
         if hasattr(type(fn), "for_call"):
             fn = fn.for_call(self.device, args, kwargs)  # type: ignore[attr-defined]
         event = Event(self, (fn, args, kwargs, earlier, contextvars.copy_context()))

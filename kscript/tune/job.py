@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from kscript.driver.backends import compiled_for
+from kscript.driver.backends import compiled_for, portable
 from kscript.driver.compiled import Arrangement
 from kscript.driver.handing import Handing
 from kscript.driver.kernel import Kernel
@@ -104,7 +104,7 @@ def make_job(kernel: Kernel, values: Sequence[Any], target: Target, space: UserS
         sizes = bind_sizes(function, arrays)
     return Job(
         replace(function, params=tuple(replace(param, keyword_only=False) for param in function.params)),
-        target.kind if target == Target(target.kind) else target,
+        portable(target),
         None if get_num_threads() == default_threads() else get_num_threads(),
         arrangement,
         tuple(map(Example.of, arrays)),

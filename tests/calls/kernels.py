@@ -53,6 +53,13 @@ def squared(x: ks.float64[N]):
     return out
 
 
+@ks.kernel
+def negated(x: ks.float32[N], out: ks.float32[N]):
+    for i in range(N):
+        out[i] = -x[i]
+    return out
+
+
 def whole_numbers(*shape, dtype=np.float32, seed=0):
     """Small enough for sums of their products to be exact."""
     return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kscript as ks
-from calls.kernels import add, gather, matmul, poison, reverse, scale, whole_numbers
+from calls.kernels import add, gather, matmul, negated, poison, reverse, scale, whole_numbers
 from kscript.runtime import container
 
 
@@ -80,6 +80,50 @@ def test_foreign_code_is_never_run(path, change):
     header, blobs = container.unpack(ks.build(matmul).to_bytes(), "")
     path.write_bytes(container.pack(header | change, [b"not code" for _ in blobs]))
     assert_multiplies(ks.load(path))
+
+
+def test_code_is_not_run_with_an_edited_description(path):
+    header, blobs = container.unpack(ks.build(add).to_bytes(), "")
+    path.write_bytes(container.pack(header | {"script": header["script"].replace("] + b[", "] - b[")}, blobs))
+    x, out = whole_numbers(99), poison(99)
+    ks.load(path)(3 * x, x, out)
+    assert_array_equal(out, 2 * x)
+    path.write_bytes(container.pack(header | {"original": matmul.script()}, blobs))
+    with pytest.raises(ks.FormatError, match="not of one kernel"):
+        ks.load(path)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda-sim"])
+def test_a_kernel_that_returns_a_parameter_is_saved(path, target):
+    ks.build(negated, target).save(path)
+    x, out = whole_numbers(9), poison(9)
+    assert ks.load(path)(x, out) is out
+    assert_array_equal(out, -x)
+
+
+def test_a_kernel_that_makes_a_list_is_saved(path):
+    @ks.kernel
+    def positive(x: ks.float32[:]):
+        found = []
+        for i in range(len(x)):
+            if x[i] > 0:
+                found.append(i)
+        return found
+
+    ks.build(positive).save(path)
+    x = whole_numbers(30)
+    assert list(ks.load(path)(x)) == list(np.flatnonzero(x > 0))
+
+
+def test_a_loaded_kernel_needs_no_cache_to_start_without_compiling(path, python):
+    ks.build(matmul).save(path)
+    script = """
+        import sys, numpy as np, kscript as ks
+        a, c = np.ones((2, 300, 300), np.float32)
+        ks.load(sys.argv[1])(a, a, c)
+        print(c.min(), c.max(), "kscript_llvm.compile" in sys.modules)
+    """
+    assert python(script, path, KSCRIPT_CACHE_DIR=os.devnull) == "300.0 300.0 False"
 
 
 @pytest.mark.parametrize("version", range(1, container.VERSION + 1))
