@@ -90,7 +90,8 @@ def _planned(function: Function, target: Target, key: SizeClass) -> tuple[Schedu
 def size_class(function: Function, target: Target, sizes: Mapping[Var, int]) -> SizeClass:
     """Sizes that are left out count as large."""
     tiny = () if target.is_gpu else tuple((size.name, value) for size, value in tiny_sizes(function, sizes).items())
-    return SizeClass(_plan(function, target, tiny, answers_for(sizes)), None if target.is_gpu else tiny)
+    has_sizes = any(variables(*buffer.shape) for buffer in function.arguments)
+    return SizeClass(_plan(function, target, tiny, answers_for(sizes)), tiny if has_sizes and not target.is_gpu else None)
 
 
 def size_classes(function: Function, target: Target) -> list[SizeClass]:
