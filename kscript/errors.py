@@ -79,3 +79,11 @@ class FormatError(Error):
 
 class SizeError(IndexError, ValueError):
     """At the sizes of this call an index would leave its buffer. Nothing was written."""
+
+
+# What a kernel may raise, by the name that the IR and compiled code know it under.
+RAISED: dict[str, type[Exception]] = {
+    "assert": AssertionError, "size": IndexError, "value": ValueError, "key": KeyError, "runtime": RuntimeError,
+    "type": TypeError, "zero": ZeroDivisionError, "overflow": OverflowError, "unbound": UnboundLocalError,
+    "unimplemented": NotImplementedError, "other": Exception,
+}  # fmt: skip

@@ -18,7 +18,6 @@ chunks `range(first, last)`, and returns 0 or else the status of a chunk that fa
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Literal, TypeAlias
 
 from kscript.errors import Span
 
@@ -55,14 +54,11 @@ class Status(IntEnum):
     FIRST_FAULT = 3
 
 
-Failure: TypeAlias = Literal["assert", "size", "value", "index", "key", "runtime", "memory"]
-
-
 @dataclass(frozen=True, slots=True)
 class Fault:
     """A way in which a kernel can stop. `message` is a `str.format` template whose `{}`s take the context's values."""
 
-    failure: Failure
+    failure: str  # "index", "memory" or a key of `errors.RAISED`
     message: str
     span: Span | None = None
 

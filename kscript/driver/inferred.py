@@ -7,12 +7,13 @@ import functools
 import inspect
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from kscript.driver.kernel import Kernel, from_source
+from kscript.driver.spreading import Constant, is_special, leaves, typed_source
+from kscript.errors import KernelError
 from kscript.ir.dtypes import DTYPES
 from kscript.ir.limits import deep_recursion
 from kscript.script.annotations import Buffer, ElementType
@@ -22,14 +23,18 @@ from kscript.target import Target
 from kscript_cpu.callable import NativeCallable, native_calls
 
 if TYPE_CHECKING:
-    from kscript.driver.compiled import Compiled
     from kscript_cpu.selector import Selector
 
 Signature = tuple[object, ...]
+Picker = Callable[[Kernel], Callable[..., Any]]
 
 
 def _describe(name: str, value: Any) -> object:
     """The annotation that suits a value."""
+    if isinstance(value, tuple):
+        return tuple(_describe(f"{name}[{n}]", item) for n, item in enumerate(value))
+    if value is None or isinstance(value, (str, np.dtype)) or callable(value):
+        return Constant(value)
     if isinstance(value, (list, dict)):
         from kscript.driver.containers import Dict, List
 
@@ -44,7 +49,7 @@ def _describe(name: str, value: Any) -> object:
     for kind in (bool, int, float):
         if isinstance(value, kind):
             return kind
-    raise TypeError(f"{name} must be an array, a number, a list or a dict, but got {type(value).__name__}")
+    raise TypeError(f"{name} must be an array, a number, a list, a dict or a tuple, but got {type(value).__name__}")
 
 
 def _lengths_of_one(value: Any) -> tuple[int | None, ...]:
@@ -138,38 +143,69 @@ class InferredKernel(_Choosing, Kernel):
     def _for_signature(self, signature: Signature) -> Kernel:
         if signature not in self._typed:
             inferred = dict(zip(self.source.untyped, signature, strict=True))
-            source = replace(self.source, annotations={**self.source.annotations, **inferred})
-            self._typed.setdefault(signature, from_source(source, *self._options))
+            try:
+                self._typed.setdefault(signature, from_source(typed_source(self.source, inferred), *self._options))
+            except KernelError as error:
+                if special := [f"{name}={kind!r}" for name, kind in inferred.items() if is_special(kind)]:
+                    raise TypeError(f"{self.__name__} cannot be called with {', '.join(special)}: {error}") from None
+                raise
         return self._typed[signature]
 
-    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kernel:
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], Signature]:
         try:
             bound = self._python_signature.bind(*args, **kwargs)
+            given = set(bound.arguments)
             bound.apply_defaults()
-            values = [bound.arguments[name] for name in self.source.untyped]
-            signature = tuple(map(_describe, self.source.untyped, values))
+            return bound.arguments, tuple(
+                Constant(value) if isinstance(value, tuple) and name not in given else _describe(name, value)
+                for name, value in bound.arguments.items()
+                if name in self.source.untyped
+            )
         except TypeError as error:
             raise TypeError(f"{self.__name__}: {error}") from None
+
+    def serving(self, args: Sequence[Any], kwargs: Mapping[str, Any], pick: Picker) -> Callable[..., Any]:
+        """What `pick` makes of the typed kernel, as a callable of these very arguments."""
+        arguments, signature = self._bind(args, kwargs)
+        typed = self._kernel_for(arguments, signature)
+        callee, kinds = pick(typed), dict(zip(self.source.untyped, signature, strict=True))
+        if not any(is_special(kinds.get(name)) for name in (*list(arguments)[: len(args)], *kwargs)):
+            return callee
+
+        def spread(*args: Any, **kwargs: Any) -> Any:
+            values = [leaf for name, x in self._bind(args, kwargs)[0].items() for leaf in leaves(kinds.get(name), x)]
+            return callee(**{param.name: x for param, x in zip(typed.interface.parameters, values, strict=False)})
+
+        return spread
+
+    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+        return self.serving(args, kwargs, lambda typed: typed)
+
+    def _kernel_for(self, arguments: Mapping[str, Any], signature: Signature) -> Kernel:
+        values = [arguments[name] for name in self.source.untyped]
         exact = tuple(
             Buffer(_lengths_of_one(value), kind.dtype) if isinstance(kind, Buffer) else kind
             for kind, value in zip(signature, values, strict=True)
         )
         if exact not in self._chosen:
             typed = self._for_signature(signature)
-            needs_exact = exact != signature and _broadcasts(typed, bound.arguments)
+            needs_exact = exact != signature and _broadcasts(typed, arguments)
             self._chosen[exact] = self._for_signature(exact) if needs_exact else typed
         return self._chosen[exact]
 
-    def for_call(self, device: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Compiled:
-        return self._choose(args, kwargs).for_device(device)
+    def for_call(self, device: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+        return self.serving(args, kwargs, lambda typed: typed.for_device(device))
 
     def specialize(self, /, *args: Any, **kwargs: Any) -> Kernel:
-        """The typed kernel that a call with these arguments runs, which can be printed and scheduled."""
-        return self._choose(args, kwargs)
+        """The typed kernel that a call with these arguments runs, which can be printed and scheduled.
+
+        It takes each item of a tuple as a parameter, and has none for None, a string, a type or a function.
+        """
+        return self._kernel_for(*self._bind(args, kwargs))
 
     @property
     def py_func(self) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self._choose(args, kwargs).py_func(*args, **kwargs)
+        return lambda *args, **kwargs: self.serving(args, kwargs, lambda typed: typed.py_func)(*args, **kwargs)
 
     def build(self, target: Target) -> Callable[..., Any]:
         """What `ks.build` gives. It compiles for each signature at the first call with it."""
@@ -210,9 +246,11 @@ class _Built(_Choosing):
         self._built: dict[int, Callable[..., Any]] = {}
 
     def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+        return self.kernel.serving(args, kwargs, self._build)
+
+    def _build(self, typed: Kernel) -> Callable[..., Any]:
         from kscript.driver.build import build
 
-        typed = self.kernel.specialize(*args, **kwargs)
         if id(typed) not in self._built:
             self._built[id(typed)] = build(typed, self.target)
         return self._built[id(typed)]

@@ -95,7 +95,7 @@ class Kernel(NativeCallable):
             if device == "cpu":
                 share_entry(compiled, self)
 
-    def for_call(self, device: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Compiled:
+    def for_call(self, device: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
         """What a call with these arguments runs on this device."""
         return self.for_device(device)
 

@@ -261,13 +261,13 @@ class Jump:
 class Assert:
     """Stops the kernel unless `condition` holds.
 
-    `failure` picks the exception. `decline` instead says that this compiled variant does not serve these arguments.
+    `failure` is a key of `errors.RAISED`, or `decline`: this compiled variant does not serve these arguments.
     In lowered IR the `{}`s in `message` take the int64 `values`; elsewhere it is the user's own text.
     """
 
     condition: Expr
     message: str
-    failure: Literal["assert", "size", "value", "key", "runtime", "decline"] = "assert"
+    failure: str = "assert"
     values: tuple[Expr, ...] = ()
     span: Span | None = None
 

@@ -9,13 +9,14 @@ from kscript.ir.dtypes import BFLOAT16, BOOL, DTYPES, FLOAT64, INT64, DType
 
 _PYTHON_TYPES: dict[type, DType] = {bool: BOOL, int: INT64, float: FLOAT64}
 _BY_NAME = {**DTYPES, "bool_": BOOL, "int": INT64, "float": FLOAT64}
+_BY_CODE = {f"{name[0]}{dtype.bits // 8}": dtype for name, dtype in DTYPES.items() if name[0] in "fiu"}  # such as "f4"
 
 
 def as_dtype(kind: object) -> DType:
     """The element type that a kscript type, a name, a numpy type or a Python number type stands for."""
     found = getattr(kind, "element", kind)
     if isinstance(kind, str):
-        found = _BY_NAME.get(kind)
+        found = _BY_NAME.get(kind) or _BY_CODE.get(kind)
     elif isinstance(kind, np.dtype) or (isinstance(kind, type) and issubclass(kind, np.generic)):
         found = DTYPES.get(np.dtype(kind).name)
     elif isinstance(kind, type):

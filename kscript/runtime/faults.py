@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kscript.errors import SizeError, Span, underline
+from kscript.errors import RAISED, SizeError, Span, underline
 
 
 class _Text(str):
@@ -13,8 +13,7 @@ class _Text(str):
 
 
 _EXCEPTIONS: dict[str, Callable[[str], Exception]] = {
-    "assert": AssertionError, "size": SizeError, "value": ValueError, "index": IndexError, "runtime": RuntimeError,
-    "memory": MemoryError, "key": lambda text: KeyError(_Text(text)),
+    **RAISED, "size": SizeError, "index": IndexError, "memory": MemoryError, "key": lambda text: KeyError(_Text(text)),
 }  # fmt: skip
 
 

@@ -17,6 +17,9 @@ Value: TypeAlias = Any  # a Python number, a numpy scalar or array, or a symboli
 NumpyType: TypeAlias = np.dtype[Any]
 _Arguments = ParamSpec("_Arguments")
 
+# Functions of `math` that mean what numpy's of the same name do, with integers taken as float64.
+MATH_AS_NUMPY = ("hypot", "radians", "degrees", "fmod", "asinh", "acosh", "atanh", "cbrt")
+
 _WEAK_TYPES = (bool, int, float)
 _FLOAT64 = np.dtype(np.float64)
 
@@ -218,5 +221,5 @@ def cast(x: Value, dtype: object) -> Value:
 def if_then_else(condition: Value, then: Value, otherwise: Value) -> Value:
     """`then` where `condition` holds, else `otherwise`. In a kernel only the chosen side is evaluated."""
     dtype = common_type(then, otherwise)
-    chosen = np.where(condition, convert(then, dtype), convert(otherwise, dtype))[()]
+    chosen = np.asarray(np.where(condition, convert(then, dtype), convert(otherwise, dtype)))[()]
     return chosen if np.ndim(chosen) else _weak_like(chosen, then, otherwise)

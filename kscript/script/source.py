@@ -11,6 +11,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -62,8 +63,24 @@ class Source:
             [parameter(arg.arg, kind, default=defaults.get(arg.arg, parameter.empty)) for arg, kind in kinds]
         )
 
+    def is_list(self, node: ast.expr) -> bool:
+        """A constant list is read as a tuple, but as an index it picks rows where a tuple picks one cell."""
+        if not isinstance(node, ast.Name):
+            return isinstance(node, ast.List)
+        return node.id in _list_names(self)
+
     def span(self, node: ast.expr | ast.stmt | ast.arg | ast.keyword) -> Span:
         return _span(self.file, self.lines[node.lineno - self.first_line], node)
+
+
+@lru_cache(maxsize=64)
+def _list_names(source: Source) -> set[str]:
+    nodes = list(ast.walk(source.tree))
+    names = [node for node in nodes if isinstance(node, ast.Name)]
+    lists = [node.targets[0] for node in nodes if isinstance(node, ast.Assign) and isinstance(node.value, ast.List)]
+    found = {name.id for name in names if name in lists or isinstance(source.names.get(name.id), list)}
+    others = {name.id for name in names if isinstance(name.ctx, ast.Store) and name not in lists}
+    return found - others - {node.arg for node in nodes if isinstance(node, ast.arg)}
 
 
 def _span(file: str, line: str, node: ast.expr | ast.stmt | ast.arg | ast.keyword) -> Span:

@@ -45,7 +45,7 @@ def _check_max_steps(max_steps: int) -> None:
 
 
 def schedules(kernel: object, *, target: str | Target = "cpu", max_steps: int = 12) -> "SearchStrategy[Schedule]":
-    """A hypothesis strategy for a `Schedule` of up to `max_steps` accepted steps. Given a schedule, it goes on from it."""
+    """A hypothesis strategy for a `Schedule` of up to `max_steps` accepted steps, after those of a given schedule."""
     require_hypothesis()
     from hypothesis import strategies as st
 

@@ -48,7 +48,7 @@ def unscheduled(thing: object) -> Kernel:
 
 @dataclass(frozen=True, slots=True)
 class Subject:
-    """`scheduled` holds the IR of everything that `runners` run. They were built for `target`, from `schedule` if any."""
+    """`scheduled` holds the IR of all that `runners` run. They were built for `target`, from `schedule` if any."""
 
     runners: Sequence[Runner]
     scheduled: Sequence[Function] = ()

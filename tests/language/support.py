@@ -1,6 +1,7 @@
 """Runs a kernel in each way that must agree."""
 
 import copy
+import math
 
 import numpy as np
 import pytest
@@ -48,6 +49,14 @@ def run(kernel, *args, rtol=0.0, **keywords):
     assert_same((result, *args), (kernel.py_func(*copies, **keywords), *copies), rtol)
     assert_round_trips(kernel.specialize(*args, **keywords) if hasattr(kernel, "signatures") else kernel)
     return result
+
+
+def as_numpy_does(text, *args, rtol=0.0):
+    """The kernel `f` in `text` does what Python does with the same text."""
+    scope, copies = {"np": np, "ks": ks, "math": math}, copy.deepcopy(args)
+    exec(text, scope)
+    expected = scope["f"](*copies)
+    assert_same((run(parse(text), *args, rtol=rtol), *args), (expected, *copies), rtol)
 
 
 def refusal(text, **names):

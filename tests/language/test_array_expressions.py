@@ -1,22 +1,13 @@
 """Views, slices and whole-array expressions give what numpy gives for the same source."""
 
-import copy
 import itertools
 
 import numpy as np
 import pytest
 
-import kscript as ks
 from kscript.ir.nodes import Block
 from kscript.ir.traverse import find
-from language.support import assert_same, parse, refusal, run
-
-
-def as_numpy_does(text, *args, rtol=0.0):
-    scope, copies = {"np": np, "ks": ks}, copy.deepcopy(args)
-    exec(text, scope)
-    expected = scope["f"](*copies)
-    assert_same((run(parse(text), *args, rtol=rtol), *args), (expected, *copies), rtol)
+from language.support import as_numpy_does, parse, refusal, run
 
 
 @pytest.mark.parametrize(
@@ -96,12 +87,12 @@ def test_the_largest_of_nothing_is_an_error():
     [
         ("if a > 0:\n        pass", ".any()"),
         ("a[:2] = a[:3]", "broadcast"),
-        ("a[np.arange(2)] = 1", "Write a loop"),
+        ("a[np.zeros((2, 2), int)] = 1", "Write a loop"),
         ("a[a[:, None] > 0] = 1", "same shape"),
         ("a.reshape(2, 4)[0, 0] = 1", "Index a itself"),
-        ("for _ in range(3):\n        a = a * 2", "a[:] ="),
-        ("u = a * 2; v = u[1:]\n    for _ in a:\n        u = u * 2\n    return v", "u[:] ="),
-        ("a.sort()", "Write anything else as loops"),
+        ("b = a if a[0] else -a", "if statement"),
+        ("np.sort(a[:, None])", "np.sort in a kernel: it takes a vector"),
+        ("a.partition(2)", "Write anything else as loops"),
     ],
 )
 def test_refusals(body, advice):

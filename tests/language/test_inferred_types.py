@@ -59,7 +59,8 @@ def test_annotations_still_hold_where_they_are_given():
     ("args", "message"),
     [
         ((), "missing"),
-        (("abc",), "a must be an array"),
+        (("abc",), "cannot be called with a='abc'"),
+        (({1},), "a must be an array"),
         ((np.ones(2, complex),), "complex128"),
         ((np.ones(2), None), "scale"),
     ],
@@ -103,3 +104,31 @@ def test_a_loop_over_an_array_sees_its_own_writes():
     a = np.ones(5000, np.int64)
     run(carry, a)
     assert a.tolist() == [*range(2, 10000, 2), 5000]
+
+
+def test_none_strings_and_functions_are_constants_of_the_signature():
+    @ks.kernel
+    def reduced(x, weights=None, how="sum", then=np.abs, scale=2):
+        if weights is not None:
+            x = x * weights
+        return then(x.sum() if how == "sum" else x.min()) * scale
+
+    x = np.array([-1.0, -3.0])
+    for _ in range(2):
+        assert reduced(x) == reduced(x, None) == reduced.py_func(x, None) == 8
+        assert reduced(x, x) == 20
+        assert reduced(x, how="min") == ks.build(reduced)(x, None, "min") == 6
+        assert reduced(x, None, "sum", np.square, 1) == 16
+    assert reduced.specialize(x, None)(x, scale=3) == 12
+
+
+def test_tuples_are_spread():
+    @ks.kernel
+    def window(corner, arrays, shape=(1, 2)):
+        (row, column), (A, B) = corner, arrays
+        return (A + B)[row : row + shape[0], column : column + shape[1]].sum(), np.ones(shape)
+
+    A = np.arange(12).reshape(3, 4)
+    assert_same(window((1, 2), (A, A)), (np.int64(26), np.ones((1, 2))))
+    assert_same(window((1, 2), shape=(2, 1), arrays=(A, -2 * A)), (np.int64(-16), np.ones((2, 1))))
+    assert window.signatures[0] == ((int, int), (ks.int64[:, :],) * 2, window.signatures[0][2])

@@ -37,7 +37,7 @@ def forever(x):
         ("for i in range(8):\n        b[i + 1] = 0", "b[i + 1]", "8"),
         ("for i in range(8):\n        b[i] = b[i - 1]", "b[i - 1]", "-1"),
         ("t = np.empty(4)\n    x[0] = t[1]", "t[1]", "writ"),
-        ("if N > 1:\n        t = 1\n    x[0] = t", "t", "before the branch"),
+        ("if N > 1:\n        t = x[1:]\n    x[0] = t[0]", "t", "before the branch"),
         ("for i in ks.parallel(N):\n        break", "break", "range"),
         ("for i in range(0, N, 0):\n        pass", "range(0, N, 0)", "zero"),
         ("for i, j in range(N):\n        pass", "i, j", ""),

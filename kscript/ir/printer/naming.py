@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from kscript.errors import RAISED
 from kscript.ir.names import identifier
 from kscript.ir.nodes import Buffer, Var
 
@@ -10,10 +11,7 @@ _IMPORTS = {
     "ks": "import kscript as {}",
     "np": "import numpy as {}",
     **{name: f"from builtins import {name} as {{}}" for name in ("range", "int", "float", "bool", "len")},
-    **{
-        name: f"from builtins import {name} as {{}}"
-        for name in ("ValueError", "IndexError", "KeyError", "RuntimeError")
-    },
+    **{kind.__name__: f"from builtins import {kind.__name__} as {{}}" for kind in RAISED.values()},
 }
 
 

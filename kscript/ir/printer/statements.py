@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 
+from kscript.errors import RAISED
 from kscript.ir.build import ZERO, all_of, is_const
 from kscript.ir.equality import equal
 from kscript.ir.nodes import (
@@ -38,7 +39,6 @@ INDENT = "    "
 
 _MARKS = {LoopKind.PARALLEL: "parallel", LoopKind.VECTORIZED: "vectorized", LoopKind.UNROLLED: "unroll"}
 _AXIS_FUNCTIONS = {"S": "spatial", "R": "reduce", "O": "ordered"}
-_EXCEPTIONS = {"size": "IndexError", "value": "ValueError", "key": "KeyError", "runtime": "RuntimeError"}
 
 
 def _is_plain(loop: For) -> bool:
@@ -173,7 +173,7 @@ class StatementPrinter:
             self.line(
                 "return NotImplemented"
                 if declines
-                else f"raise {self.names.outer(_EXCEPTIONS[check.failure])}({message})"
+                else f"raise {self.names.outer(RAISED[check.failure].__name__)}({message})"
             )
 
     def _iterator(self, loop: For) -> str:

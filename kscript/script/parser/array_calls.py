@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -18,9 +18,10 @@ from kscript.ir.nodes import Binary, Checked, If, Load, Store, Var
 from kscript.ir.promotion import Value, literal
 from kscript.ops.reductions import total_type
 from kscript.ops.sizes import as_dim, as_poly, volume
-from kscript.script.parser import arrays, indexing, temporaries, views
+from kscript.script.parser import arrays, indexing, loops, temporaries, views
 from kscript.script.parser.arrays import as_operand, checked, computed, elementwise, evaluated
 from kscript.script.parser.context import Context
+from kscript.script.parser.sequences import Items
 from kscript.script.parser.values import (
     Array,
     Computed,
@@ -34,6 +35,14 @@ from kscript.script.parser.values import (
     weak,
 )
 from kscript.te.loops import nest
+
+_FIRST = literal(0)
+
+
+def _axis_of(array: ops.Array, axis: object) -> int:
+    if not -array.ndim <= (along := as_constant(axis, "an axis")) < array.ndim:
+        raise KernelError(f"an array of rank {array.ndim} has no axis {along}")
+    return along % array.ndim
 
 
 def _axes(axis: object) -> int | tuple[int, ...] | None:
@@ -59,24 +68,42 @@ def _reduce(
     return evaluated(context, result, node)
 
 
-def _variance(context: Context, node: ast.Call, a: object, /, axis: object = None) -> Array | Value:
+def _shape(context: Context, node: ast.expr, a: object, /) -> tuple[Value, ...]:
+    span = context.span(node)
+    return tuple(
+        map(weak, (a if isinstance(a, (Array, Computed)) else computed(as_operand(context, a, span), span)).shape)
+    )
+
+
+def _rank(context: Context, node: ast.expr, a: object, /) -> Value:
+    return literal(len(_shape(context, node, a)))
+
+
+def _size(context: Context, node: ast.expr, a: object, /) -> Value:
+    return reduce(partial(promotion.binary, "mul"), _shape(context, node, a) or [literal(1)])
+
+
+def _variance(context: Context, node: ast.Call, a: object, /, axis: object = None, *, ddof: object = None) -> object:
     mean = _reduce(ops.mean, context, node, a, axis, keepdims=literal(True))
     squares = elementwise(context, "square", node, elementwise(context, "subtract", node, a, mean))
-    return _reduce(ops.mean, context, node, squares, axis)
+    variance = _reduce(ops.mean, context, node, squares, axis)
+    if ddof is None:
+        return variance
+    count = promotion.binary("floordiv", _size(context, node, a), _size(context, node, variance))
+    freedom = promotion.binary("max", promotion.binary("sub", count, weak(as_integer(ddof, "ddof"))), literal(0))
+    return elementwise(context, "multiply", node, variance, promotion.binary("div", count, freedom))
 
 
-def _deviation(context: Context, node: ast.Call, a: object, /, axis: object = None) -> object:
-    return elementwise(context, "sqrt", node, _variance(context, node, a, axis))
+def _deviation(context: Context, node: ast.Call, a: object, /, axis: object = None, *, ddof: object = None) -> object:
+    return elementwise(context, "sqrt", node, _variance(context, node, a, axis, ddof=ddof))
 
 
 def _running(op: str, context: Context, node: ast.Call, a: object, /, axis: object = None) -> Array | Value:
     span = context.span(node)
-    terms = as_operand(context, _flat(context, node, a) if axis is None else a, span)
-    along = 0 if axis is None else as_constant(axis, "an axis")
-    if not -terms.ndim <= along < terms.ndim:
-        raise KernelError(f"an array of rank {terms.ndim} has no axis {along}")
+    terms = as_operand(context, flat(context, node, a) if axis is None else a, span)
+    along = _axis_of(terms, _FIRST if axis is None else axis)
     wide = ops.astype(terms, dtype=total_type(terms.dtype))
-    return evaluated(context, ops.accumulate(wide, axis=along % terms.ndim, op=op), node)
+    return evaluated(context, ops.accumulate(wide, axis=along, op=op), node)
 
 
 def matmul(context: Context, node: ast.expr, left: object, right: object, /) -> Array | Value:
@@ -94,7 +121,7 @@ def _dot(context: Context, node: ast.Call, left: object, right: object, /) -> Ar
     return matmul(context, node, left, right)
 
 
-def _converted(context: Context, node: ast.Call, a: object, /, dtype: object = None) -> Computed | Array:
+def converted(context: Context, node: ast.expr, a: object, /, dtype: object = None) -> Computed | Array:
     """A copy, which is made only when it is stored."""
     span, kind = context.span(node), None if dtype is None else as_element_type(dtype)
     if isinstance(a, tuple):
@@ -105,16 +132,22 @@ def _converted(context: Context, node: ast.Call, a: object, /, dtype: object = N
 
 
 def _copy(context: Context, node: ast.Call, a: object, /) -> object:
-    return _converted(context, node, a)
+    return converted(context, node, a)
 
 
 def _astype(context: Context, node: ast.Call, a: object, /, dtype: object) -> object:
-    return _converted(context, node, a, as_element_type(dtype))
+    return converted(context, node, a, as_element_type(dtype))
 
 
 def _as_array(context: Context, node: ast.Call, a: object, /, dtype: object = None) -> object:
     unchanged = isinstance(a, Array) and (dtype is None or as_element_type(dtype) is a.dtype)
-    return a if unchanged else _converted(context, node, a, dtype)
+    return a if unchanged else converted(context, node, a, dtype)
+
+
+def _contiguous(context: Context, node: ast.Call, a: object, /, dtype: object = None) -> object:
+    """Whether numpy copies depends on the layout, so the result is not to be written."""
+    result = _as_array(context, node, a, dtype)
+    return replace(result, writable=False) if isinstance(result, Array) else result
 
 
 def _fill(context: Context, node: ast.Call, a: object, value: object, /) -> None:
@@ -130,7 +163,7 @@ def transpose(context: Context, node: ast.expr, a: object, /, *axes: object) -> 
     return views.transposed(a, range(rank)[::-1] if order is None else [int(n) % rank for n in np.atleast_1d(order)])
 
 
-def _reshape(context: Context, node: ast.Call, a: object, /, *shape: object) -> Array | Computed:
+def _reshape(context: Context, node: ast.expr, a: object, /, *shape: object) -> Array | Computed:
     span, source = context.span(node), as_operand(context, a, context.span(node))
     if not shape:
         raise KernelError("reshape needs the new shape")
@@ -155,12 +188,12 @@ def _reshape(context: Context, node: ast.Call, a: object, /, *shape: object) -> 
     return replace(views.rearranged(a, new_shape, inner), writable=a.writable and is_dense)
 
 
-def _flat(context: Context, node: ast.Call, a: object, /) -> object:
+def flat(context: Context, node: ast.expr, a: object, /) -> object:
     return a if isinstance(a, (Array, Computed)) and len(a.shape) == 1 else _reshape(context, node, a, literal(-1))
 
 
 def _flatten(context: Context, node: ast.Call, a: object, /) -> object:
-    return _converted(context, node, _flat(context, node, a))
+    return converted(context, node, flat(context, node, a))
 
 
 def _arange(context: Context, node: ast.Call, /, *bounds: object, dtype: object = None) -> Computed:
@@ -177,21 +210,35 @@ def _arange(context: Context, node: ast.Call, /, *bounds: object, dtype: object 
     return computed(ops.astype(values, dtype=INT64 if dtype is None else as_element_type(dtype)), span)
 
 
+def _concatenate(context: Context, node: ast.Call, parts: object, /, axis: object = _FIRST) -> Array | Value:
+    if not isinstance(parts, tuple) or not parts:
+        raise KernelError("np.concatenate takes a tuple of arrays")
+    span = context.span(node)
+    operands = [as_operand(context, flat(context, node, part) if axis is None else part, span) for part in parts]
+    dtype = reduce(promotion.promote, [operand.dtype for operand in operands])
+    along = 0 if axis is None else _axis_of(operands[0], axis)
+    typed = (ops.astype(operand, dtype=dtype) for operand in operands)
+    return evaluated(context, checked(context, span, ops.concatenate, *typed, axis=along), node)
+
+
 def _count_nonzero(context: Context, node: ast.Call, a: object, /, axis: object = None) -> Array | Value:
-    return _reduce(ops.sum, context, node, _converted(context, node, a, BOOL), axis)
+    return _reduce(ops.sum, context, node, converted(context, node, a, BOOL), axis)
 
 
-def pick(context: Context, node: ast.expr, a: object, chooser: object) -> Array | Computed:
-    """`a[indices]`, or `a[mask]`, whose length only the data can tell."""
+def pick(context: Context, node: ast.expr, a: object, chooser: object, axis: int = 0) -> Array | Computed:
+    """`a[indices]` along an axis, or `a[mask]`, whose length only the data can tell."""
     span = context.span(node)
     source, chosen = as_operand(context, a, span), as_operand(context, chooser, span)
-    if not source.ndim:
-        raise KernelError("an array of rank 0 takes no index")
+    if axis >= source.ndim:
+        raise KernelError(f"an array of rank {source.ndim} has no axis {axis} to index")
     if chosen.dtype is not BOOL:
         promotion.index(Value(Var("", chosen.dtype)), "an index")
-        return computed(checked(context, span, ops.take, source, chosen, axis=0), span)
-    if chosen.ndim != source.ndim:
-        raise KernelError("in a kernel, a mask has the shape of the array that it picks from")
+        return computed(checked(context, span, ops.take, source, chosen, axis=axis), span)
+    if chosen.ndim == 1 < source.ndim:
+        places = computed(ops.arange(length=source.shape[axis]), span)
+        return pick(context, node, a, pick(context, node, places, chooser), axis)
+    if chosen.ndim != source.ndim or axis:
+        raise KernelError("in a kernel, a mask is a vector, or has the shape of the array that it picks from")
     chosen = checked(context, span, ops.broadcast_to, chosen, shape=source.shape)
     room = temporaries.new(context, node, weak(to_expr(as_poly(volume(source.shape)))), source.dtype)
     count = Load(context.new_scalar("count", INT64, assigned_once=True), ())
@@ -203,15 +250,44 @@ def pick(context: Context, node: ast.expr, a: object, chooser: object) -> Array 
     return views.prefix(room, count)
 
 
-def assign_where(context: Context, node: ast.expr, target: Array, mask: object, thing: object) -> None:
-    is_mask = isinstance(mask, (Array, Computed)) and mask.dtype is BOOL and len(mask.shape) == len(target.shape)
-    if not is_mask or arrays.is_array(thing):
-        raise KernelError(
-            "to be assigned to, an array index must be a mask of the same shape, given one number: a[a < 0] = 0",
-            hint="Write a loop.",
-        )
-    value = promotion.cast(as_number(thing), target.dtype)
-    arrays.assign(context, target, elementwise(context, "where", node, mask, value, target), context.span(node))
+def _scatter(context: Context, node: ast.expr, target: Array, chosen: ops.Array, thing: object) -> None:
+    """`target[chosen] = thing`, in order, with both read before anything is written."""
+    span = context.span(node)
+    places = arrays.stored(context, chosen, "places", span)
+    shape = arrays.dimensions((places.shape[0], *target.shape[1:]))
+    given = as_operand(context, promotion.cast(thing, target.dtype) if isinstance(thing, Value) else thing, span)
+    values = arrays.stored(context, checked(context, span, ops.broadcast_to, given, shape=shape), "values", span)
+
+    def write(position: Value) -> None:
+        place, value = (indexing.row(array, position.expr, span) for array in (places, values))
+        arrays.assign(context, views.subview(context, target, [place], [span]), value, span)
+
+    loops.for_each(context, node, Items(places.shape[0], weak), write)
+
+
+def is_mask_of(array: object, mask: object) -> bool:
+    is_mask = isinstance(mask, (Array, Computed)) and mask.dtype is BOOL
+    return is_mask and len(getattr(mask, "shape", ())) == len(getattr(array, "shape", ())) > 0
+
+
+def assign_masked(context: Context, node: ast.expr, target: Array, mask: object, values: object) -> None:
+    """`values` is a number, or has one for every cell of `target`."""
+    cast = converted(context, node, values, target.dtype)
+    arrays.assign(context, target, elementwise(context, "where", node, mask, cast, target), context.span(node))
+
+
+def assign_where(context: Context, node: ast.expr, target: Array, chooser: object, thing: object) -> None:
+    if is_mask_of(target, chooser) and not arrays.is_array(thing):
+        assign_masked(context, node, target, chooser, promotion.cast(as_number(thing), target.dtype))
+        return
+    chosen = as_operand(context, chooser, context.span(node))
+    if chosen.ndim != 1 or not target.shape:
+        problem = "to be assigned to, an array index must be a vector, or a mask of the same shape given one number"
+        raise KernelError(problem, hint="Write a loop.")
+    if chosen.dtype is BOOL:
+        places = computed(ops.arange(length=arrays.dimensions(target.shape)[0]), context.span(node))
+        chosen = as_operand(context, pick(context, node, places, chooser), context.span(node))
+    _scatter(context, node, target, chosen, thing)
 
 
 _REDUCTIONS = (ops.sum, ops.prod, ops.mean, ops.min, ops.max, ops.argmin, ops.argmax, ops.any, ops.all)
@@ -220,12 +296,17 @@ METHODS: dict[str, Callable[..., object]] = {
     **{operator.name: partial(_reduce, operator) for operator in _REDUCTIONS},
     **{"var": _variance, "std": _deviation, "cumsum": partial(_running, "add"), "cumprod": partial(_running, "mul")},
     **{"dot": _dot, "astype": _astype, "copy": _copy, "fill": _fill},
-    **{"transpose": transpose, "reshape": _reshape, "ravel": _flat, "flatten": _flatten},
+    **{"transpose": transpose, "reshape": _reshape, "ravel": flat, "flatten": _flatten},
+}
+ATTRIBUTES: dict[str, Callable[..., object]] = {
+    **{"shape": _shape, "ndim": _rank, "size": _size, "T": transpose, "flat": flat}
 }
 
 HANDLERS: dict[object, Callable[..., object]] = {
     **{vars(np)[name]: handler for name, handler in METHODS.items() if name in vars(np)},
     **{np.amin: METHODS["min"], np.amax: METHODS["max"]},
-    **{np.array: _converted, np.asarray: _as_array, np.matmul: matmul, np.arange: _arange},
-    np.count_nonzero: _count_nonzero,
+    **{np.array: converted, np.asarray: _as_array, np.matmul: matmul, np.arange: _arange},
+    **{vars(np)[name]: ATTRIBUTES[name] for name in ("shape", "ndim", "size")},
+    np.ascontiguousarray: _contiguous,
+    **{np.count_nonzero: _count_nonzero, np.concatenate: _concatenate},
 }

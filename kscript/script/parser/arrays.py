@@ -16,7 +16,7 @@ from kscript.ir import promotion
 from kscript.ir.build import is_const
 from kscript.ir.dtypes import DType
 from kscript.ir.equality import equal
-from kscript.ir.nodes import Assert, Binary, Buffer, Compare, Expr, For, Load, Stmt, Store, Var
+from kscript.ir.nodes import Assert, Binary, Buffer, Compare, Const, Expr, For, Load, Stmt, Store, Var
 from kscript.ir.printer import expression
 from kscript.ir.promotion import Value
 from kscript.ir.traverse import rewrite_statements, subexpressions, variables
@@ -29,6 +29,17 @@ from kscript.te.loops import stage_loops
 from kscript.te.tensor import Stage
 
 
+def require_equal(context: Context, span: Span, left: Poly, right: Poly, problem: str) -> None:
+    if context.known.proves(left - right, right - left):
+        return
+    first, second = sorted((to_expr(left), to_expr(right)), key=expression)
+    message = f"{problem}: the sizes {expression(first)} and {expression(second)} differ"
+    gap = to_expr(to_poly(trip_count(first)) - to_poly(trip_count(second)))
+    if isinstance(gap, Const) and gap.value:
+        raise KernelError(message, span)
+    context.require_of_shapes(Assert(Compare("eq", first, second), message, "value", span=span))
+
+
 @dataclass(frozen=True, slots=True)
 class _Checker(Judge):
     """Takes it that the shapes fit, and has the kernel check that they do."""
@@ -36,20 +47,15 @@ class _Checker(Judge):
     context: Context
     span: Span
 
-    def _require(self, condition: Expr, message: str) -> None:
-        self.context.require_of_shapes(Assert(condition, message, "value", span=self.span))
-
     def equal(self, left: Poly, right: Poly) -> bool:
-        if not self.context.known.proves(left - right, right - left):
-            first, second = sorted((to_expr(left), to_expr(right)), key=expression)
-            message = f"these shapes do not match: the sizes {expression(first)} and {expression(second)} differ"
-            self._require(Compare("eq", first, second), message)
+        require_equal(self.context, self.span, left, right, "these shapes do not match")
         return True
 
     def holds(self, fact: Poly) -> bool:
         """Operators ask only whether something is amiss."""
         if not self.context.known.proves(-fact - 1):
-            self._require(to_condition(-fact - 1), "this operation has no result on an empty array")
+            message = "this operation has no result on an empty array"
+            self.context.require_of_shapes(Assert(to_condition(-fact - 1), message, "value", span=self.span))
         return False
 
 
@@ -188,6 +194,10 @@ def evaluated(context: Context, formula: ops.Array, node: ast.expr) -> Array | V
 def assign(context: Context, target: Array, thing: object, span: Span) -> None:
     """`target[...] = thing`, as if all of the right side were computed first."""
     context.check_writable(target)
+    overwrite(context, target, thing, span)
+
+
+def overwrite(context: Context, target: Array, thing: object, span: Span) -> None:
     if isinstance(thing, Value):
         thing = promotion.cast(thing, target.dtype)
     shape = dimensions(target.shape)

@@ -62,7 +62,7 @@ def _may_change(context: Context, targets: list[ast.expr], thing: object) -> boo
     """Whether assigning to `targets` could change what `thing` evaluates to."""
     if not isinstance(thing, Value) or not all(isinstance(target, ast.Name) for target in targets):
         return bool(targets)
-    slots = (context.plan.get(context.key(target, ast.unparse(target))) for target in targets)
+    slots = (context.plan.slots.get(context.key(target, ast.unparse(target))) for target in targets)
     written = {slot.buffer for slot in slots if slot}
     return any(isinstance(expr, Load) and expr.buffer in written for expr in subexpressions(thing.expr))
 
@@ -90,6 +90,7 @@ def _unpack(context: Context, target: ast.Tuple | ast.List, thing: object) -> No
         else part
         for position, (element, part) in enumerate(zip(target.elts, thing, strict=True))
     ]
+    parts = [rebinding.kept_from(context, target.elts[:n], target.elts[n], part) for n, part in enumerate(parts)]
     for element, part in zip(target.elts, parts, strict=True):
         assign(context, element, part)
 
@@ -139,11 +140,16 @@ def _as_best_update(context: Context, target: ast.expr, value: ast.expr) -> bool
 
 def _is_changed(tree: ast.FunctionDef, name: str) -> bool:
     """Whether a name is used as only a list can be. Otherwise `[1, 2]` is a tuple, whose items are known."""
-    return any(
-        isinstance(node, ast.Attribute) or not isinstance(node.ctx, ast.Load)
-        for node in ast.walk(tree)
-        if isinstance(node, (ast.Attribute, ast.Subscript)) and getattr(node.value, "id", None) == name
-    )
+    for node in ast.walk(tree):
+        match node:
+            case (
+                ast.Attribute(ast.Name(used))
+                | ast.Subscript(ast.Name(used), ctx=ast.Store() | ast.Del())
+                | ast.Assign([ast.Name(used)], ast.Name() | ast.ListComp())
+                | ast.AugAssign(ast.Name(used), ast.Add())
+            ) if used == name:
+                return True
+    return False
 
 
 def _assignment(context: Context, targets: list[ast.expr], value: ast.expr) -> None:
@@ -162,10 +168,9 @@ def _assignment(context: Context, targets: list[ast.expr], value: ast.expr) -> N
         elif isinstance(target, (ast.Tuple, ast.List)):
             context.target_names[part] = tuple(getattr(element, "id", "") for element in target.elts)
     thing = expressions.evaluate(context, value)
-    if len(targets) == 1 and isinstance(first, ast.Name) and rebinding.overwrite(context, first, thing):
-        return
     if len(targets) > 1:
         thing = context.settle(thing, "value", context.span(value))
+        thing = rebinding.kept_from(context, targets[:-1], value, thing)
     for target in targets:
         assign(context, target, thing)
 
@@ -195,8 +200,10 @@ def _current(context: Context, target: ast.expr, place: object) -> object:
             return Value(cell)
         case (Container() as container, key) if isinstance(target, ast.Subscript):
             return containers.get(context, target, container, key)
-        case (Array(), _) if isinstance(target, ast.Subscript):
-            raise context.error("an array as an index cannot be updated", target, "Write a loop, or use np.where.")
+        case (Array() as array, chooser):
+            return (
+                array if array_calls.is_mask_of(array, chooser) else array_calls.pick(context, target, array, chooser)
+            )
     return Value(place.load((), context.span(target))) if isinstance(place, Array) and not place.shape else place
 
 
@@ -213,6 +220,9 @@ def augmented(context: Context, stmt: ast.AugAssign) -> None:
     place, current, operand = context.in_order([lambda: place, lambda: current, right])
     if isinstance(current, Container) and not current.is_dict and isinstance(stmt.op, ast.Add):
         containers.extend(context, target, current, operand)
+    elif isinstance(place, tuple) and isinstance(target, ast.Subscript) and array_calls.is_mask_of(*place):
+        updated = expressions.arithmetic(context, operation, current, as_number(operand))
+        array_calls.assign_masked(context, target, place[0], place[1], updated)
     elif isinstance(target, ast.Subscript) or isinstance(place, Array):
         _store(context, place, expressions.arithmetic(context, operation, current, operand), target)
     else:

@@ -199,6 +199,7 @@ def _init(context: Context, stmt: ast.With, node: ast.Call) -> None:
     block.init, frame.reachable = tuple(body), True
     for name in assigned_names(stmt.body):  # an init runs at another time, so its locals stay inside it
         frame.scope.pop(name, None)
+        frame.init_locals.add(name)
 
 
 def with_statement(context: Context, stmt: ast.With) -> None:

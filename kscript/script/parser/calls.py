@@ -13,15 +13,16 @@ import numpy as np
 from kscript import ops
 from kscript.errors import KernelError
 from kscript.ir import promotion
-from kscript.ir.dtypes import BFLOAT16, BOOL, FLOAT64
+from kscript.ir.dtypes import BFLOAT16, BOOL, FLOAT64, INT64
 from kscript.ir.nodes import Call, Checked
 from kscript.ir.operations import NUMPY_NAMES, OPERATIONS
 from kscript.ir.promotion import Value, literal
 from kscript.ir.reducers import REDUCERS
-from kscript.script import annotations, functions
+from kscript.script import annotations, functions, routines
 from kscript.script.annotations import ElementType
 from kscript.script.containers import Container as ContainerClass
 from kscript.script.containers import is_container_class
+from kscript.script.elementwise import MATH_AS_NUMPY
 from kscript.script.parser import (
     array_calls,
     arrays,
@@ -30,6 +31,7 @@ from kscript.script.parser import (
     expressions,
     indexing,
     inlining,
+    library,
     ranges,
     temporaries,
 )
@@ -40,6 +42,7 @@ from kscript.script.parser.values import (
     Computed,
     Container,
     Method,
+    as_array,
     as_constant,
     as_element_type,
     as_integer,
@@ -75,20 +78,22 @@ def operation(name: str, context: Context, node: ast.Call, /, *args: object) -> 
     return literal(float(getattr(np, result.expr.name)(*constants)))
 
 
-def _vector(thing: object) -> object:
+def _vector(context: Context, node: ast.Call, thing: object) -> object:
     """What Python's sum, min, max, any and all take."""
+    if isinstance(thing, Container) and thing.is_dict:
+        return containers.construct("List", None, context, node, thing)
     if not (isinstance(thing, (Container, tuple)) or (isinstance(thing, (Array, Computed)) and len(thing.shape) == 1)):
         raise KernelError(f"an array of rank 1, a list or a tuple is needed here, but this is {describe(thing)}")
     return thing
 
 
 def _builtin(name: str, context: Context, node: ast.Call, items: object, /) -> object:
-    return array_calls.METHODS[name](context, node, _vector(items))
+    return array_calls.METHODS[name](context, node, _vector(context, node, items))
 
 
 def _extreme(op: Literal["min", "max"], context: Context, node: ast.Call, /, *args: object) -> object:
     if len(args) == 1 and not isinstance(args[0], tuple):
-        return array_calls.METHODS[op](context, node, _vector(args[0]))
+        return array_calls.METHODS[op](context, node, _vector(context, node, args[0]))
     args = args[0] if len(args) == 1 and isinstance(args[0], tuple) else args
     if not args:
         raise KernelError(f"{op} takes two or more numbers, or an array")
@@ -118,6 +123,11 @@ def cast(context: Context, node: ast.Call, x: object, dtype: object) -> object:
     return promotion.cast(as_number(x), as_element_type(dtype))
 
 
+def item(_: Context, node: ast.Call, value: Value, /) -> Value:
+    dtype = value.dtype
+    return promotion.cast(value, FLOAT64 if dtype.is_float else BOOL if dtype is BOOL else INT64, weak=True)
+
+
 def _length(_: Context, node: ast.Call, thing: object, /) -> Value:
     if isinstance(thing, tuple):
         return literal(len(thing))
@@ -130,6 +140,18 @@ def _length(_: Context, node: ast.Call, thing: object, /) -> Value:
 
 def _divmod(context: Context, node: ast.Call, /, *args: object) -> tuple[Value, Value]:
     return operation("floordiv", context, node, *args), operation("mod", context, node, *args)
+
+
+def _logarithm(context: Context, node: ast.Call, /, *args: object) -> object:
+    if len(args) == 2:
+        return library.run(routines.log_to_base, context, node, *args)
+    return operation("log", context, node, *args)
+
+
+def _tuple(_: Context, node: ast.Call, items: object, /) -> object:
+    if not isinstance(items, tuple):
+        raise KernelError(f"the length of a tuple must be known, so {describe(items)} cannot become one")
+    return items
 
 
 def _limits(kind: Callable[[Any], object], _: Context, node: ast.Call, dtype: object, /) -> object:
@@ -193,6 +215,11 @@ def _handlers() -> Mapping[int, Handler]:
         functions.checked: _checked,
         functions.greatest: partial(_best, "greatest"),
         functions.least: partial(_best, "least"),
+        math.log: _logarithm,
+        tuple: _tuple,
+        list: partial(containers.construct, "List", None),
+        dict: partial(containers.construct, "Dict", None),
+        **library.HANDLERS,
         **temporaries.HANDLERS,
         **blocks.HANDLERS,
     }
@@ -230,10 +257,16 @@ def _array_functions() -> Mapping[int, str]:
     for operation, function in vars(functions).items():
         if (name := expressions.NUMPY_FUNCTIONS.get(operation, operation)) in ops.ELEMENTWISE and name != "where":
             names[function] = name
+    names |= {vars(math)[name]: vars(np)[name].__name__ for name in MATH_AS_NUMPY}
     return {id(function): name for function, name in (names | {abs: "absolute", np.round: "rint"}).items()}
 
 
-def _elementwise(callee: object, context: Context, node: ast.Call, /, *args: object) -> object:
+def _elementwise(callee: object, context: Context, node: ast.Call, /, *args: object, out: object = None) -> object:
+    if out is not None:
+        arrays.assign(context, as_array(out), _elementwise(callee, context, node, *args), context.span(node))
+        return out
+    if callee is np.clip and None in args:
+        return library.run(routines.clip, context, node, *args)
     name, on_numbers = _array_functions()[id(callee)], _handlers().get(id(callee))
     if on_numbers and not any(map(arrays.is_array, args)):
         return on_numbers(context, node, *args)
@@ -242,6 +275,10 @@ def _elementwise(callee: object, context: Context, node: ast.Call, /, *args: obj
     if callee is vars(functions).get(known) and known not in ("abs", "min", "max", "pow"):
         # Unlike numpy's, the math functions of ks take every integer to float64.
         args = tuple(cast(context, node, x, FLOAT64) if arrays.is_integer_array(x) else x for x in args)
+    if getattr(callee, "__module__", None) == "math":
+        numbers = [x if x.dtype.is_float else promotion.cast(x, FLOAT64, x.weak) for x in map(as_number, args)]
+        result = as_number(arrays.elementwise(context, name, node, *numbers))
+        return Value(result.expr, all(number.weak for number in numbers))
     return arrays.elementwise(context, name, node, *args)
 
 
@@ -254,13 +291,15 @@ def _bound_handler(callee: object) -> Handler | None:
             context, node, _float(context, node, value) if isinstance(value, str) else value, callee
         )
     if isinstance(callee, type) and issubclass(callee, ContainerClass):
-        return partial(containers.construct, callee)
+        return partial(containers.construct, callee.kind, callee.declared)
     if isinstance(callee, MethodType) and is_container_class(callee.__self__):
         return containers.CONSTRUCTORS.get(callee.__name__)
     return partial(_elementwise, callee) if id(callee) in _array_functions() else None
 
 
 def _pick(context: Context, node: ast.Call) -> object:
+    if len(node.args) == 1 and ast.unparse(node.func).endswith("where"):
+        return apply(library.HANDLERS[np.nonzero], context, node)
     if len(node.args) != 3 or node.keywords:
         raise KernelError(f"{ast.unparse(node.func)} takes a condition and two values, by position")
     test = expressions.evaluate(context, node.args[0])
@@ -281,6 +320,8 @@ def _refusal(callee: object, name: str) -> KernelError:
         return KernelError("sizes are declared outside the kernel", hint="Move this line above the function.")
     if isinstance(callee, FunctionType) and not callee.__module__.startswith("numpy"):
         return KernelError(f"{name} is a plain Python function", hint="Decorate it with @ks.inline to call it here.")
+    if type(callee).__module__.startswith("numba."):
+        return KernelError(f"{name} is compiled by Numba", hint="Decorate it with @ks.kernel to call it here.")
     if not callable(callee):
         return KernelError(f"{name} is {describe(callee)}, which cannot be called")
     return KernelError(

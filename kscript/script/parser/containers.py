@@ -15,7 +15,6 @@ from kscript.ir.dtypes import BOOL, INT64, DType
 from kscript.ir.nodes import Buffer, Call, Compare, Expr, For, If, Jump, Load, Store, Var
 from kscript.ir.promotion import Value, literal
 from kscript.ops.sizes import as_dim
-from kscript.script import containers as classes
 from kscript.script.parser import assignments, expressions, loops, ranges, sequences
 from kscript.script.parser.context import Context
 from kscript.script.parser.values import Computed, Container, as_element_type, as_integer, as_number, describe, weak
@@ -40,7 +39,7 @@ def new(context: Context, node: ast.expr, kind: str, declared: ContainerType | N
         raise KernelError(f"this makes a {kind.lower()}, but its annotation is {container.buffer.container}")
     context.made.append(container.buffer)
     if not context.unconditional:
-        _clear(context, node, container)
+        clear(context, node, container)
     return container
 
 
@@ -109,7 +108,8 @@ def contains(context: Context, node: ast.expr, container: Container, thing: obje
 def as_computed(context: Context, container: Container, span: Span) -> Computed:
     """A list's elements as an array."""
     if container.is_dict:
-        raise KernelError(f"an array is needed here, but this is {describe(container)}", hint="Loop over it.")
+        hint = "Loop over it, or make a list of it, as in list(d.values())."
+        raise KernelError(f"an array is needed here, but this is {describe(container)}", hint=hint)
     size, dtype = context.settle_number(length(container), "length", span).expr, _type(context, container).value
 
     def element(at: tuple[Poly, ...]) -> te.Formula:
@@ -118,7 +118,7 @@ def as_computed(context: Context, container: Container, span: Span) -> Computed:
     return Computed((size,), ops.Array((as_dim(to_poly(size)),), dtype, element), span)
 
 
-def _clear(context: Context, node: ast.expr, container: Container, /) -> None:
+def clear(context: Context, node: ast.expr, container: Container, /) -> None:
     _change(context, node, container, "dict_clear" if container.is_dict else "list_clear")
 
 
@@ -215,8 +215,10 @@ def next_entry(context: Context, node: ast.expr, container: Container, cursor: B
     return {"values": value, "items": (key, value)}.get(container.part, key)
 
 
-def construct(kind: type[classes.Container], context: Context, node: ast.Call, items: object = None, /) -> Container:
-    container = new(context, node, kind.kind, kind.declared)
+def construct(
+    kind: str, declared: ContainerType | None, context: Context, node: ast.Call, items: object = None, /
+) -> Container:
+    container = new(context, node, kind, declared)
     if items is not None:
         extend(context, node, container, items)
     return container
@@ -254,6 +256,14 @@ def comprehension(context: Context, node: ast.ListComp) -> Container:
     return container
 
 
+def repeated(context: Context, node: ast.expr, items: object, count: object) -> Container:
+    """`[0] * n`."""
+    times = context.settle_number(weak(as_integer(count, "the number of repeats")), "repeats").expr
+    container, values = new(context, node, "List"), context.settle(items, "item", context.span(node))
+    loops.for_each(context, node, sequences.Items(times, weak), lambda _: extend(context, node, container, values))
+    return container
+
+
 def display(context: Context, node: ast.List | ast.Dict) -> Container:
     """`[1, 2]` or `{1: 2.0}`."""
     if isinstance(node, ast.List):
@@ -270,10 +280,10 @@ def display(context: Context, node: ast.List | ast.Dict) -> Container:
 
 CONSTRUCTORS: dict[str, Callable[..., object]] = {"empty_list": _empty_list, "empty": _empty_dict}
 LIST_METHODS: dict[str, Callable[..., object]] = {
-    **{"append": append, "extend": extend, "insert": _insert, "pop": _pop, "clear": _clear, "copy": _copy}
+    **{"append": append, "extend": extend, "insert": _insert, "pop": _pop, "clear": clear, "copy": _copy},
 }
 DICT_METHODS: dict[str, Callable[..., object]] = {
-    **{"get": _get, "setdefault": _set_default, "update": extend, "pop": _pop, "clear": _clear, "copy": _copy},
+    **{"get": _get, "setdefault": _set_default, "update": extend, "pop": _pop, "clear": clear, "copy": _copy},
     **{part: partial(_part, part) for part in ("keys", "values", "items")},
     **{"_next_place": partial(_at_place, "dict_next"), "_key_at": partial(_at_place, "dict_key")},
     "_value_at": partial(_at_place, "dict_value"),

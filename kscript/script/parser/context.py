@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from kscript.errors import KernelError, Span
 from kscript.ir import promotion
-from kscript.ir.build import any_of, negate
+from kscript.ir.build import TRUE, any_of, negate
 from kscript.ir.dtypes import DType
 from kscript.ir.equality import equal
 from kscript.ir.limits import MAX_EXPRESSION_DEPTH, MAX_NODES
@@ -32,9 +32,19 @@ from kscript.ir.nodes import (
 from kscript.ir.promotion import Value
 from kscript.ir.traverse import expressions, map_operands, operands, written_buffers
 from kscript.script.parser.elements import Elements
-from kscript.script.parser.flow import Definition, Merge, Plan, Scope, known_values, scalar_buffer
+from kscript.script.parser.flow import (
+    Binding,
+    Definition,
+    Holder,
+    Merge,
+    Plan,
+    Scope,
+    known_values,
+    scalar_buffer,
+    unassigned,
+)
 from kscript.script.parser.knowledge import Knowledge, is_fixed
-from kscript.script.parser.values import Array, Cell, Computed
+from kscript.script.parser.values import Array, Cell, Computed, Container
 from kscript.script.source import Source
 
 Node: TypeAlias = ast.expr | ast.stmt | ast.arg
@@ -69,6 +79,26 @@ class OpenBlock:
     atomic: Span | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Copy:
+    """An assignment to `name` that fills `target`. In Python the name would share memory with the `sources`."""
+
+    name: str
+    target: Buffer
+    sources: list[Buffer]
+    span: Span
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """The copies of one statement, with the other names that are `live` after it, and those of the `outer` frames."""
+
+    copies: list[Copy]
+    live: list[Binding]
+    outer: list[Binding]
+    iterated: set[Buffer]
+
+
 @dataclass(slots=True)
 class Frame:
     """One function being translated: the kernel, or something that it calls by way of the calls in `path`.
@@ -85,6 +115,8 @@ class Frame:
     enclosing: list[OpenLoop | OpenBlock] = field(default_factory=list)
     exits: list[tuple[Scope, object, Span]] = field(default_factory=list)
     leave: Jump = field(default_factory=lambda: Jump("break"))
+    copies: list[Copy] = field(default_factory=list)  # of the statement being translated
+    init_locals: set[str] = field(default_factory=set)
     reachable: bool = True
     in_signature: bool = False
 
@@ -102,7 +134,9 @@ _LEAF = Measure(1, 1, False)
 
 
 class Context:
-    """`eager` holds the calls whose arguments an earlier pass found must be evaluated before the helper's body."""
+    """`eager` holds what an earlier pass found cannot wait: calls whose arguments must be evaluated before the
+    helper's body, and assignments whose array must be copied.
+    """
 
     def __init__(self, source: Source, plan: Plan, eager: set[Hashable], elements: Elements) -> None:
         self.frames = [Frame(source, {})]
@@ -118,8 +152,11 @@ class Context:
         self.parameter_names = Names()
         self.made: list[Buffer] = []  # the containers that the call provides
         self.temporaries: list[Buffer] = []
-        self.scalars = {slot.buffer for slot in plan.values()}
-        self.iterated: set[Buffer] = set()  # arrays that a for loop has run over
+        self.scalars = {buffer for slot in plan.slots.values() for buffer in (slot.buffer, slot.assigned) if buffer}
+        self.held: dict[Hashable, tuple[Array | Container, str]] = {}  # each holder's storage, and its type in words
+        self.moments: list[Moment] = []
+        self.written: set[Buffer] = set()  # in place, by the source
+        self.iterated: set[Buffer] = set()  # what the enclosing for loops run over
         self.sizing: set[Buffer] = set()  # cells that a temporary's shape reads
         self.bounds: dict[Expr, tuple[Expr, Expr]] = {}  # of each loop variable and axis
         self.totals: dict[ast.BinOp, int] = {}  # the side of each addition on which its statement's target stands
@@ -219,11 +256,12 @@ class Context:
         return buffer
 
     def check_writable(self, array: Array) -> None:
+        self.written.add(array.buffer)
         if array.buffer in self.sizing:
             raise KernelError(f"{array.buffer.name} gives a temporary its size, so it cannot be written any more")
         if not array.writable:
             hint = f"Index {array.buffer.name} itself, or write into a .copy()."
-            raise KernelError("numpy's reshape may be a copy or a view here, so it cannot be written", hint=hint)
+            raise KernelError("numpy may give a copy or a view here, so it cannot be written", hint=hint)
 
     def writes_arrays(self, body: Sequence[Stmt]) -> bool:
         return not self.scalars.issuperset(written_buffers(body))
@@ -282,13 +320,20 @@ class Context:
                 self.body[end:end] = saving
         return results
 
+    def holder(self, key: Hashable, name: str) -> Holder | None:
+        return self.plan.holders.get(key) or (Holder(key, name) if key in self.eager else None)
+
     def define(self, name: str, node: Node, thing: object, substitute: bool = False) -> None:
         """Assign to a name. With `substitute`, reads repeat the expression whatever it is."""
         key, span = self.key(node, name), self.span(node)
         if isinstance(thing, Value) and name in self.frame.declared:
             thing = promotion.cast(thing, *self.frame.declared[name])
-        slot = self.plan.get(key)
-        if slot is None or not isinstance(thing, Value):
+        slot, given = self.plan.slots.get(key), thing
+        if holder := self.holder(key, name):
+            from kscript.script.parser.rebinding import hold
+
+            thing = hold(self, holder, node, thing)
+        elif slot is None or not isinstance(thing, Value):
             thing = thing if substitute else self.settle(thing, name, span)
         elif thing.dtype is slot.buffer.dtype and not self._is_settled(thing):
             self.emit(Store(slot.buffer, (), thing.expr, span))
@@ -296,24 +341,39 @@ class Context:
         else:
             thing = self.settle_number(thing, name, span)
             self.emit(Store(slot.buffer, (), promotion.coerce(thing, slot.buffer.dtype), span))
-        self.frame.scope[name] = Definition(key, thing, span, tuple(self.frame.enclosing))
+        if slot and slot.assigned:
+            self.emit(Store(slot.assigned, (), TRUE, span))
+        self.frame.scope[name] = Definition(key, thing, span, tuple(self.frame.enclosing), given)
+
+    def _check_assigned(self, merge: Merge, span: Span) -> None:
+        if (slot := self.plan.slots.get(merge.key)) and slot.assigned and merge.key in slot.unsure:
+            if merge.name in self.frame.init_locals:
+                raise unassigned(merge.name, span)
+            self.emit(Assert(Load(slot.assigned, ()), f"{merge.name} has not been assigned", "unbound", span=span))
 
     def read(self, binding: Definition | Merge, node: Node) -> object:
         if isinstance(binding, Merge) and binding.read_at is None:
-            binding.value = self._merged_value(binding)
+            binding.value = self._merged_value(binding, node)
             binding.read_at, binding.read_within = self.span(node), tuple(self.frame.enclosing)
             self.merges_read.append(binding)
+        if isinstance(binding, Merge):
+            self._check_assigned(binding, self.span(node))
         thing = binding.value
         if not isinstance(thing, Value) or not isinstance(thing.expr, Load) or thing.expr.indices:
             return thing
         load = Load(thing.expr.buffer, (), self.span(node))
-        if isinstance(binding, Merge) and (slot := self.plan.get(binding.key)) and slot.narrower:
+        if isinstance(binding, Merge) and (slot := self.plan.slots.get(binding.key)) and slot.narrower:
             self._narrower[load] = slot.narrower
         return Value(load, thing.weak)
 
-    def _merged_value(self, merge: Merge) -> object:
-        if slot := self.plan.get(merge.key):
+    def _merged_value(self, merge: Merge, node: Node) -> object:
+        if slot := self.plan.slots.get(merge.key):
             return Value(Load(slot.buffer, ()), slot.weak)
+        if holder := self.plan.holders.get(merge.key):
+            from kscript.script.parser.rebinding import held
+
+            if storage := held(self, holder, node):
+                return storage
         known = known_values(merge)
         numbers = [value for value in known if isinstance(value, Value)]
         if not numbers:

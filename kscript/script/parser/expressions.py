@@ -2,22 +2,21 @@
 
 import ast
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import partial
 from types import ModuleType
 
 import numpy as np
 
 from kscript.errors import KernelError
 from kscript.ir import promotion
-from kscript.ir.build import ONE
 from kscript.ir.dtypes import BOOL
 from kscript.ir.limits import MAX_EXPRESSION_DEPTH
 from kscript.ir.nodes import CompareOp, Const, Expr, If, Load, Store, Var
 from kscript.ir.operations import NUMPY_NAMES
 from kscript.ir.promotion import Operator, Value, literal
-from kscript.script import annotations
+from kscript.script import annotations, routines
 from kscript.script.annotations import ElementType, SizeExpr
-from kscript.script.parser import array_calls, arrays, calls, containers, indexing, refusals, sums
+from kscript.script.parser import array_calls, arrays, calls, containers, indexing, library, refusals, sums
 from kscript.script.parser.context import Context, too_deep
 from kscript.script.parser.values import (
     Array,
@@ -180,42 +179,37 @@ def _name(context: Context, node: ast.Name) -> object:
     return lift(context, frame.source.names[node.id])
 
 
-def _array_attribute(context: Context, node: ast.Attribute, array: Array | Computed) -> object:
-    match node.attr:
-        case "shape":
-            return tuple(map(weak, array.shape))
-        case "ndim":
-            return literal(len(array.shape))
-        case "size":
-            return reduce(partial(promotion.binary, "mul"), map(weak, array.shape or (ONE,)))
-        case "dtype":
-            return ElementType(array.dtype)
-        case "T":
-            return array_calls.transpose(context, node, array)
-        case name if name in array_calls.METHODS:
-            return Method(array_calls.METHODS[name], array)
-    hint = f"Arrays have shape, ndim, size, dtype, T, {', '.join(array_calls.METHODS)}. Write anything else as loops."
-    raise KernelError(f"in a kernel, an array has no attribute {node.attr}", hint=hint)
+def _methods(owner: Array | Computed | Container) -> dict[str, Callable[..., object]]:
+    if isinstance(owner, Container) and owner.is_dict:
+        return containers.DICT_METHODS
+    own, written = (
+        (containers.LIST_METHODS, routines.LIST_METHODS)
+        if isinstance(owner, Container)
+        else (array_calls.METHODS, routines.ARRAY_METHODS)
+    )
+    return own | {name: partial(library.run, routine) for name, routine in written.items()}
 
 
 def _attribute(context: Context, node: ast.Attribute) -> object:
     owner = evaluate(context, node.value)
-    if isinstance(owner, (Array, Computed)):
-        return _array_attribute(context, node, owner)
     match owner, node.attr:
-        case Value(), "dtype":
+        case Array() | Computed(), name if name in array_calls.ATTRIBUTES:
+            return array_calls.ATTRIBUTES[name](context, node, owner)
+        case Value() | Array() | Computed(), "dtype":
             return ElementType(owner.dtype)
         case Value(), "astype":
             return Method(calls.cast, owner)
+        case Value(), "item":
+            return Method(calls.item, owner)
         case ElementType(), "type":
             return owner
-        case Container(), name if name in (
-            methods := containers.DICT_METHODS if owner.is_dict else containers.LIST_METHODS
-        ):
-            return Method(methods[name], owner)
-        case Container(), name:
-            offered = ", ".join(method for method in methods if method[0] != "_")
-            raise KernelError(f"in a kernel, {describe(owner)} has no method {name}", hint=f"It has {offered}.")
+        case Array() | Computed() | Container(), name:
+            if name in (methods := _methods(owner)):
+                return Method(methods[name], owner)
+            offered = [] if isinstance(owner, Container) else ["dtype", *array_calls.ATTRIBUTES]
+            offered += (method for method in methods if method[0] != "_")
+            hint = f"It has {', '.join(offered)}. Write anything else as loops."
+            raise KernelError(f"in a kernel, {describe(owner)} has no attribute {name}", hint=hint)
         case Value() | ArrayType() | tuple(), _ if not hasattr(owner, "_fields"):
             raise KernelError(f"in a kernel, {describe(owner)} has no attribute {node.attr}")
     if node.attr.startswith("__") or not hasattr(owner, node.attr):
@@ -231,7 +225,7 @@ def arithmetic(context: Context, node: ast.BinOp, left: object, right: object) -
     if arrays.is_array(left) or arrays.is_array(right):
         return arrays.elementwise(context, NUMPY_FUNCTIONS[op], node, left, right)
     if op == "mul" and isinstance(node.left, ast.List):
-        raise KernelError("a kernel cannot repeat a list", hint="Write np.zeros(n) or np.full(n, value).")
+        return containers.repeated(context, node, left, right)
     if op == "add" and isinstance(left, tuple) and isinstance(right, tuple):
         context.spend(len(left) + len(right))
         return left + right
@@ -253,14 +247,21 @@ def _unary(context: Context, node: ast.UnaryOp) -> Value | Computed:
     return promotion.negative(value) if isinstance(node.op, ast.USub) else promotion.invert(value)
 
 
+def _side(thing: object) -> Value:
+    if arrays.is_array(thing) or isinstance(thing, (Container, tuple)):
+        hint = "Write an if statement, or np.where to pick each element."
+        raise KernelError(f"a conditional expression picks a number, but this is {describe(thing)}", hint=hint)
+    return as_number(thing)
+
+
 def choose(context: Context, test: Value, then: Callable[[], object], otherwise: Callable[[], object]) -> object:
     """Evaluate only the side that `test` picks."""
     if test.constant is not None:
         return then() if test.constant else otherwise()
     with context.nested() as then_body:
-        first = as_number(then())
+        first = _side(then())
     with context.nested() as otherwise_body:
-        second = as_number(otherwise())
+        second = _side(otherwise())
     chosen = promotion.select(test, first, second)
     if not then_body and not otherwise_body:
         return chosen
@@ -303,6 +304,10 @@ def _comparisons(context: Context, node: ast.Compare, left: object, position: in
     if isinstance(op, (ast.In, ast.NotIn)) and isinstance(right, Container) and right.part in ("", "keys"):
         first: Value | Computed = containers.contains(context, node, right, left)
         first = first if isinstance(op, ast.In) else promotion.logical_not(as_number(first))
+    elif isinstance(op, (ast.In, ast.NotIn)) and arrays.is_array(right):
+        matches = arrays.elementwise(context, "equal", node, as_number(left), right)
+        first = weak(as_number(array_calls.METHODS["any"](context, node, matches)).expr)
+        first = first if isinstance(op, ast.In) else promotion.logical_not(first)
     elif type(op) in _COMPARISONS and (arrays.is_array(left) or arrays.is_array(right)):
         first = arrays.elementwise(context, NUMPY_FUNCTIONS[_COMPARISONS[type(op)]], node, left, right)
     else:
@@ -331,7 +336,7 @@ def _compare(context: Context, op: ast.cmpop, left: object, right: object) -> Va
             return found if isinstance(op, ast.In) else promotion.logical_not(found)
         case ast.Is() | ast.IsNot() | ast.In() | ast.NotIn():
             raise KernelError(
-                "`is` compares with None, and `in` looks in a tuple, a list or a dict",
+                "`is` compares with None, and `in` looks in an array, a tuple, a list or a dict",
                 hint="Use `==`, or write a loop.",
             )
         case ast.Eq() | ast.NotEq() if isinstance(left, tuple) and isinstance(right, tuple):

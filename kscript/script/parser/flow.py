@@ -3,32 +3,35 @@
 A name is bound to the `Definition` that assigned it or, where paths meet, to a `Merge`. Definitions that meet in a
 merge that is read form a web, which gets one rank-0 buffer. A web's type is known only once all of it has been
 seen, so the parser translates the kernel again with the `Plan` from its last pass, until the plan stays the same.
+A web of different arrays gets a buffer too: see `rebinding`.
 """
 
 import ast
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from kscript.arith.convert import to_poly
 from kscript.errors import KernelError, Span
 from kscript.ir import promotion
-from kscript.ir.dtypes import DType
+from kscript.ir.dtypes import BOOL, DType
 from kscript.ir.nodes import Buffer, Const
 from kscript.ir.promotion import Value
-from kscript.script.parser.values import Array
+from kscript.script.parser.values import Array, Computed, Container
 
 
 @dataclass(slots=True, eq=False)
 class Definition:
     """`key` is the same in every pass. `value` is what a read gives when only this definition reaches it.
 
-    It stands `within` these loops and blocks.
+    It stands `within` these loops and blocks, and `given` is what the source assigns.
     """
 
     key: Hashable
     value: object
     span: Span
     within: tuple[object, ...]
+    given: object
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +44,7 @@ class Merge:
     value: object = None
     read_at: Span | None = None
     read_within: tuple[object, ...] = ()
+    is_result: bool = False
 
 
 Binding: TypeAlias = Definition | Merge
@@ -49,19 +53,40 @@ Scope: TypeAlias = dict[str, Binding]
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Slot:
-    """A web's storage. In Python the local would at times have one of the `narrower` types instead."""
+    """A web's storage. In Python the local would at times have one of the `narrower` types instead.
+
+    If the merges in `unsure` are reached on a path without an assignment, `assigned` tells whether there was one.
+    """
 
     buffer: Buffer
     weak: bool
     narrower: frozenset[DType]
     first: Hashable
+    unsure: frozenset[Hashable]
+    assigned: Buffer | None
 
     @property
     def summary(self) -> Hashable:
-        return self.first, self.buffer.dtype, self.weak, self.narrower
+        return self.first, self.buffer.dtype, self.weak, self.narrower, self.unsure
 
 
-Plan: TypeAlias = dict[Hashable, Slot]
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """A web of arrays, lists or dicts. One that holds vectors of `any_length` keeps them in a list."""
+
+    first: Hashable
+    name: str
+    any_length: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Plan:
+    slots: dict[Hashable, Slot] = field(default_factory=dict)
+    holders: dict[Hashable, Holder] = field(default_factory=dict)
+
+    @property
+    def summary(self) -> object:
+        return {key: slot.summary for key, slot in self.slots.items()}, self.holders
 
 
 def scalar_buffer(name: str, dtype: DType) -> Buffer:
@@ -99,7 +124,7 @@ def merge_scopes(key: Hashable, scopes: Sequence[Scope], always: Iterable[str] =
     return merged
 
 
-def _unassigned(name: str, span: Span | None) -> KernelError:
+def unassigned(name: str, span: Span | None) -> KernelError:
     return KernelError(
         f"{name} may be read before it is assigned: a branch may be skipped, or a loop may not run at all",
         span,
@@ -118,8 +143,22 @@ def known_values(merge: Merge) -> list[object]:
                 seen.add(binding)
                 pending.append(binding)
     if not found:
-        raise _unassigned(merge.name, None)
+        raise unassigned(merge.name, None)
     return found
+
+
+def _sources(binding: Binding) -> list[Binding | None]:
+    found: list[Binding | None] = [binding]
+    seen = set(found)
+    for member in found:
+        if isinstance(member, Merge):
+            found += [other for other in dict.fromkeys(member.inputs) if other not in seen]
+            seen.update(member.inputs)
+    return found
+
+
+def reaching(binding: Binding) -> list[Definition]:
+    return [member for member in _sources(binding) if isinstance(member, Definition)]
 
 
 def _webs(reads: Sequence[Merge]) -> list[list[Binding]]:
@@ -132,9 +171,7 @@ def _webs(reads: Sequence[Merge]) -> list[list[Binding]]:
             if merge in expanded:
                 continue
             expanded.add(merge)
-            for binding in merge.inputs:
-                if binding is None:
-                    raise _unassigned(read.name, read.read_at)
+            for binding in filter(None, merge.inputs):
                 neighbours.setdefault(merge, []).append(binding)
                 neighbours.setdefault(binding, []).append(merge)
                 if isinstance(binding, Merge):
@@ -152,23 +189,39 @@ def _webs(reads: Sequence[Merge]) -> list[list[Binding]]:
     return webs
 
 
-def _check_one_object(read: Merge, definitions: Sequence[Definition]) -> None:
-    """Only numbers have storage. Anything else must be the same on every path."""
+def _is_one_object(read: Merge, definitions: Sequence[Definition]) -> bool:
     first, within = definitions[0].value, definitions[0].within
     if len(definitions) == 1 and read.read_within[: len(within)] == within:
-        return
+        return True
     holds_numbers = isinstance(first, (Value, tuple)) or (isinstance(first, Array) and first.locate)
-    if holds_numbers or any(type(other.value) is not type(first) or other.value != first for other in definitions):
+    return not holds_numbers and all(type(each.value) is type(first) and each.value == first for each in definitions)
+
+
+def _holder(read: Merge, definitions: Sequence[Definition]) -> Holder:
+    things = [definition.given for definition in definitions]
+    spans = [definition.span for definition in definitions[:2]]
+    name = "the result" if read.is_result else read.name
+    if all(isinstance(thing, Container) and not thing.part for thing in things):
+        return Holder(read.key, read.name)
+    shapes = [tuple(map(to_poly, thing.shape)) for thing in things if isinstance(thing, (Array, Computed))]
+    if len(shapes) < len(things):
         raise KernelError(
-            f"what {read.name} stands for here depends on the path taken, and only a number may",
+            f"what {name} stands for here depends on the path taken",
             read.read_at,
-            *(definition.span for definition in definitions[:2]),
-            hint=f"To give an array new values, write `{read.name}[:] = ...`. To switch between arrays, index one "
-            "array with an extra axis. For a tuple, use one local per number.",
+            *spans,
+            hint="That works if it is a number on every path, or an array, a list or a dict on every path. "
+            "For a tuple, use one local per number.",
         )
+    any_length = read.is_result and len(set(shapes)) > 1
+    if any_length and any(len(shape) != 1 for shape in shapes):
+        hint = "Make the array before the branch, and fill it on each path."
+        raise KernelError(
+            "the shape of the result depends on the path taken, as only a vector's may", *spans, hint=hint
+        )
+    return Holder(read.key, read.name, any_length)
 
 
-def _slot(read: Merge, definitions: Sequence[Definition], values: Sequence[Value]) -> Slot:
+def _slot(read: Merge, definitions: Sequence[Definition], values: Sequence[Value], unsure: Sequence[Merge]) -> Slot:
     dtype, weak = promotion.join(values)
     computed = {value.dtype for value in values if not value.weak and not isinstance(value.expr, Const)}
     if dtype.is_float and dtype not in computed and any(kind.is_integer and kind.bits == 64 for kind in computed):
@@ -178,22 +231,25 @@ def _slot(read: Merge, definitions: Sequence[Definition], values: Sequence[Value
             hint="Start from an integer such as np.iinfo(np.int64).max, or convert what is assigned with float(...).",
         )
     narrower = frozenset() if weak else frozenset(computed - {dtype})
-    return Slot(scalar_buffer(read.name, dtype), weak, narrower, read.key)
+    assigned = scalar_buffer(f"has_{read.name}", BOOL) if unsure else None
+    keys = frozenset(merge.key for merge in unsure)
+    return Slot(scalar_buffer(read.name, dtype), weak, narrower, read.key, keys, assigned)
 
 
-def make_plan(reads: Sequence[Merge]) -> Plan:
-    plan: Plan = {}
+def make_plan(reads: Sequence[Merge], earlier: Plan) -> Plan:
+    plan = Plan()
     for web in _webs(reads):
-        read = web[0]
+        read, keys = web[0], [member.key for member in web]
         assert isinstance(read, Merge)
+        merges = [member for member in web if isinstance(member, Merge)]
+        has_gap = any(None in merge.inputs for merge in merges)
+        unsure = [merge for merge in merges if merge.read_at and None in _sources(merge)] if has_gap else []
         definitions = [member for member in web if isinstance(member, Definition)]
         values = [definition.value for definition in definitions if isinstance(definition.value, Value)]
-        if len(values) < len(definitions):
-            _check_one_object(read, definitions)
-        else:
-            plan.update(dict.fromkeys((member.key for member in web), _slot(read, definitions, values)))
+        if len(values) == len(definitions):
+            plan.slots.update(dict.fromkeys(keys, _slot(read, definitions, values, unsure)))
+        elif unsure:
+            raise unassigned(read.name, unsure[0].read_at)
+        elif read.key in earlier.holders or not _is_one_object(read, definitions):
+            plan.holders.update(dict.fromkeys(keys, _holder(read, definitions)))
     return plan
-
-
-def same_plan(first: Plan, second: Plan) -> bool:
-    return first.keys() == second.keys() and all(slot.summary == second[key].summary for key, slot in first.items())

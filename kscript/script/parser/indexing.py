@@ -72,7 +72,7 @@ def _parts(context: Context, node: ast.Subscript) -> tuple[list[object], list[Sp
     """What stands between the brackets, and where."""
     nodes = _elements(node)
     things = expressions.evaluate_all(context, nodes)
-    if len(things) == 1 and isinstance(things[0], tuple) and not isinstance(node.slice, ast.List):
+    if len(things) == 1 and isinstance(things[0], tuple) and not context.frame.source.is_list(node.slice):
         things = list(things[0])
     return things, list(map(context.span, nodes if len(nodes) == len(things) else [node] * len(things)))
 
@@ -116,6 +116,7 @@ def target(context: Context, node: ast.Subscript) -> Cell | Array | tuple[Array 
         context.check_writable(array := as_array(owner))
         things, spans = _parts(context, node)
         if _is_chooser(things):
+            context.evaluated[context.frame.path, node] = array
             return array, things[0]
         part = context.evaluated[context.frame.path, node] = _part_of(context, array, things, spans, context.span(node))
         return Cell(part) if isinstance(part, Load) else part
@@ -174,8 +175,9 @@ def subscript(context: Context, node: ast.Subscript) -> object:
         case Array() | Computed():
             array = as_array(context.settle(owner, "indexed"))
             things, spans = _parts(context, node)
-            if _is_chooser(things):
-                return array_calls.pick(context, node, array, things[0])
+            for axis, thing in enumerate(things):
+                if _is_chooser([thing]) and things.count(slice(None)) == len(things) - 1:
+                    return array_calls.pick(context, node, array, thing, axis)
             part = _part_of(context, array, things, spans, context.span(node))
             return Value(part) if isinstance(part, Load) else part
         case Container(part=""):

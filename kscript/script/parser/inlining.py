@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from kscript.errors import KernelError
 from kscript.ir import promotion
@@ -46,6 +46,8 @@ from kscript.script.parser.context import Context, Frame
 from kscript.script.parser.values import Array, Computed, Container, as_number, describe, weak, whole
 from kscript.script.source import Source
 
+Arguments: TypeAlias = tuple[Sequence[object], Mapping[str, object]]
+
 _MAX_REPEATED_NODES = 12  # an argument that a one-expression helper uses twice is stored if it is larger
 
 
@@ -54,9 +56,9 @@ def can_inline(callee: object) -> bool:
     return isinstance(callee, inline) or (hasattr(type(callee), "py_func") and hasattr(callee, "source"))
 
 
-def _bind(name: str, slots: Sequence[tuple[str, bool, bool]], context: Context, node: ast.Call) -> dict[str, object]:
+def _bind(name: str, slots: Sequence[tuple[str, bool, bool]], arguments: Arguments) -> dict[str, object]:
     """The arguments by parameter. Each slot is a name, whether it is keyword-only, and whether it has a default."""
-    args, keywords = calls.arguments(context, node)
+    args, keywords = arguments
     positional = [slot for slot, keyword_only, _ in slots if not keyword_only]
     if len(args) > len(positional):
         raise KernelError(f"{name} takes {len(positional)} arguments by position, but gets {len(args)}")
@@ -111,18 +113,18 @@ def _uses_in_only_expression(source: Source) -> Counter[str] | None:
     return None
 
 
-def _bind_source(context: Context, node: ast.Call, source: Source) -> dict[str, object]:
+def _bind_source(context: Context, source: Source, arguments: Arguments) -> dict[str, object]:
     formals = signature.formals(source)
     slots = [(formal.node.arg, formal.keyword_only, formal.default is not None) for formal in formals]
-    given = _bind(source.name, slots, context, node)
+    given = _bind(source.name, slots, arguments)
     for formal in formals:
         if formal.node.arg not in given:
             given[formal.node.arg] = signature.default_of(context, source, context.frame.sizes, formal)
     return given
 
 
-def _call_helper(context: Context, node: ast.Call, source: Source) -> object:
-    given = _bind_source(context, node, source)
+def call_helper(context: Context, node: ast.Call, source: Source, arguments: Arguments) -> object:
+    given = _bind_source(context, source, arguments)
     key, uses = context.key(node), _uses_in_only_expression(source)
     repeated = set()
     if uses is not None and key not in context.eager:
@@ -227,7 +229,7 @@ def _type_arguments(
 def _call_source(context: Context, node: ast.Call, source: Source) -> object:
     """A parameter without an annotation takes whatever it is given, as a helper's does."""
     own_sizes: dict[str, Expr] = {}
-    given = _bind_source(context, node, source)
+    given = _bind_source(context, source, calls.arguments(context, node))
     params = context.callees[(*context.frame.path, node)] = signature.parameters(context, source, own_sizes)
     known = _type_arguments(context, node, source.name, params, given)
     sizes = {name: substitution(known)(size) for name, size in own_sizes.items()}
@@ -258,7 +260,7 @@ def _call_function(context: Context, node: ast.Call, function: Function) -> obje
     if function.handed_back or any(getattr(param.value, "container", None) for param in function.params):
         raise KernelError(f"{function.name} has no source, so it can be called here only if it works on arrays alone")
     slots = [(param.name, param.keyword_only, param.default is not None) for param in function.params]
-    given = _bind(function.name, slots, context, node)
+    given = _bind(function.name, slots, calls.arguments(context, node))
     known = _type_arguments(context, node, function.name, function.params, given)
     arrays: dict[Buffer, Array] = {}
     for param in function.params:
@@ -298,7 +300,7 @@ def _call_function(context: Context, node: ast.Call, function: Function) -> obje
 def call(context: Context, node: ast.Call, callee: Any) -> object:
     context.spend(1)
     if isinstance(callee, inline):
-        return _call_helper(context, node, callee.source)
+        return call_helper(context, node, callee.source, calls.arguments(context, node))
     if isinstance(callee.source, Source):
         return _call_source(context, node, callee.source)
     return _call_function(context, node, callee.function)

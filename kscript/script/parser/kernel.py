@@ -11,10 +11,10 @@ from kscript.ir.names import Names
 from kscript.ir.nodes import Allocate, Function, Param, Var
 from kscript.ir.promotion import Value
 from kscript.ir.traverse import find
-from kscript.script.parser import signature, statements
+from kscript.script.parser import rebinding, signature, statements
 from kscript.script.parser.context import Context
 from kscript.script.parser.elements import Elements
-from kscript.script.parser.flow import Plan, make_plan, same_plan
+from kscript.script.parser.flow import Plan, make_plan
 from kscript.script.parser.placement import place_allocations
 from kscript.script.parser.results import Results
 from kscript.script.parser.values import Container, whole
@@ -39,17 +39,19 @@ def _bind_parameters(context: Context, source: Source) -> list[Param]:
 
 
 def translate(source: Source) -> tuple[Context, list[Param], object]:
-    plan: Plan = {}
+    plan = Plan()
     eager: set[Hashable] = set()
     elements = Elements({})
     for _ in range(_MAX_PASSES):
         context = Context(source, plan, set(eager), elements)
         params = _bind_parameters(context, source)
         returned = statements.function_body(context)
-        plan, found = make_plan(context.merges_read), elements.found()
-        if context.eager == eager and found == elements.earlier and same_plan(plan, context.plan):
+        plan, found = make_plan(context.merges_read, plan), elements.found()
+        context.eager |= rebinding.needing_copies(context)
+        if context.eager == eager and found == elements.earlier and plan.summary == context.plan.summary:
             if elements.mismatch:
                 raise elements.mismatch
+            rebinding.check(context)
             return context, params, returned
         eager, elements = context.eager, Elements(found)
     raise KernelError(

@@ -26,7 +26,7 @@ from kscript.ir.nodes import (
     Var,
     While,
 )
-from kscript.script.parser import assignments, expressions, ranges, sequences, statements
+from kscript.script.parser import assignments, expressions, ranges, rebinding, sequences, statements
 from kscript.script.parser.context import Context, OpenBlock, OpenLoop
 from kscript.script.parser.flow import Merge, Scope, assigned_names, merge_scopes
 from kscript.script.parser.jumps import resolve_jumps
@@ -48,6 +48,7 @@ class _LoopFlow:
     def body(self) -> list[Scope]:
         """Translate the body, and give the bindings at each end of an iteration."""
         frame = self.context.frame
+        rebinding.note_copies(self.context)
         frame.enclosing.append(self.loop)
         statements.translate(self.context, self.stmt.body)
         frame.enclosing.pop()

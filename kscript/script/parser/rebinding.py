@@ -1,53 +1,170 @@
-"""`u = u + step` in a loop. A name stands for one array, so the new values go into the old memory, if none can tell."""
+"""Names that stand for different arrays on different paths, as after `u = u + step` or `u, v = v, u` in a loop.
+
+Loops can be analysed only on known buffers, so such a name gets a buffer of its own, and assigning to it copies. That
+differs from Python only if something is written while another name shares it, which `check` refuses.
+"""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from kscript.arith.convert import to_poly
+from kscript.errors import KernelError
+from kscript.ir.containers import ContainerType
 from kscript.ir.nodes import Buffer
-from kscript.script.parser import arrays
-from kscript.script.parser.context import Context
-from kscript.script.parser.flow import Binding, Definition, Merge
-from kscript.script.parser.values import Array, Computed
+from kscript.script.parser import array_calls, arrays, containers, temporaries
+from kscript.script.parser.context import Context, Copy, Moment, Node
+from kscript.script.parser.flow import Binding, Definition, Holder, reaching
+from kscript.script.parser.liveness import live_after
+from kscript.script.parser.values import Array, Computed, Container, Method, describe, whole
 
 
-def _reaching(binding: Binding) -> Iterator[object]:
-    seen: set[Binding | None] = {binding}
-    pending = [binding]
-    while pending:
-        if isinstance(current := pending.pop(), Definition):
-            yield current.value
-        elif isinstance(current, Merge):
-            pending += [each for each in current.inputs if each and each not in seen]
-            seen.update(current.inputs)
+def _buffers(thing: object) -> list[Buffer]:
+    if isinstance(thing, (tuple, Method)):
+        return [buffer for part in (thing if isinstance(thing, tuple) else [thing.owner]) for buffer in _buffers(part)]
+    return [thing.buffer] if isinstance(thing, (Array, Container)) else []
 
 
-def _holds(thing: object, buffer: Buffer) -> bool:
+def _type_name(thing: object) -> str:
+    if isinstance(thing, Container) and not thing.part:
+        return f"a {thing.buffer.container}"
+    return describe(thing) + (f" of {thing.dtype}" if isinstance(thing, (Array, Computed)) else "")
+
+
+def _new_storage(context: Context, name: str, node: ast.expr, model: Array | Computed | Container) -> Array | Container:
+    context.target_names[node] = (name,)
+    if isinstance(model, Container):
+        assert model.buffer.container is not None
+        return containers.new(context, node, model.buffer.container.kind, model.buffer.container)
+    temporaries.declare(context, buffer := Buffer(name, model.dtype, model.shape))
+    return whole(buffer)
+
+
+def _fill(context: Context, node: ast.expr, storage: Array | Container, thing: object) -> None:
+    span = context.span(node)
+    if isinstance(storage, Container):
+        containers.clear(context, node, storage)
+        containers.extend(context, node, storage, thing)
+        return
+    assert isinstance(thing, (Array, Computed))
+    for wanted, given in zip(storage.shape, thing.shape, strict=True):
+        problem = "in a loop or a branch, a name must keep its shape"
+        arrays.require_equal(context, span, to_poly(wanted), to_poly(given), problem)
+    arrays.overwrite(context, storage, thing, span)
+
+
+def hold(context: Context, holder: Holder, place: Node, thing: object) -> object:
+    """Copy what is assigned into the name's own storage, and give that."""
+    if not isinstance(thing, (Array, Computed, Container)):
+        return thing
+    node, span = ast.copy_location(ast.Constant(None), place), context.span(place)
+    if holder.first not in context.held:
+        context.held[holder.first] = (
+            containers.new(context, node, "List", ContainerType(thing.dtype))
+            if holder.any_length and not isinstance(thing, Container)
+            else _new_storage(context, holder.name, node, thing),
+            _type_name(thing),
+        )
+    storage, wanted = context.held[holder.first]
+    if _type_name(thing) != wanted:
+        hint = "Convert one of them, as with .astype(...), or use another name."
+        problem = KernelError(f"this is {_type_name(thing)}, but on another path it is {wanted}", span, hint=hint)
+        context.elements.mismatch = context.elements.mismatch or problem
+    elif thing != storage:
+        _fill(context, node, storage, thing)
+        context.frame.copies.append(Copy(holder.name, storage.buffer, _buffers(thing), span))
+    return storage
+
+
+def held(context: Context, holder: Holder, place: Node) -> object:
+    """What a read gives. None until the translation has met an assignment."""
+    storage, _ = context.held.get(holder.first, (None, ""))
+    if storage and holder.any_length:
+        return array_calls.converted(context, ast.copy_location(ast.Constant(None), place), storage)
+    return storage
+
+
+def kept_from(context: Context, targets: Sequence[ast.expr], node: ast.expr, thing: object) -> object:
+    """`thing`, or a copy if assigning to `targets` would overwrite it."""
     if isinstance(thing, tuple):
-        return any(_holds(part, buffer) for part in thing)
-    return isinstance(thing, Array) and thing.buffer is buffer
+        return tuple(kept_from(context, targets, node, part) for part in thing)
+    names = [part for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)]
+    holders = filter(None, (context.holder(context.key(name, name.id), name.id) for name in names))
+    overwritten = [context.held[holder.first][0].buffer for holder in holders if holder.first in context.held]
+    if not isinstance(thing, (Array, Container)) or thing.buffer not in overwritten:
+        return thing
+    copy = _new_storage(context, "saved", ast.copy_location(ast.Constant(None), node), thing)
+    _fill(context, node, copy, thing)
+    context.frame.copies.append(Copy("", copy.buffer, [thing.buffer], context.span(node)))
+    return copy
 
 
-def _is_private(context: Context, thing: object, names: int) -> bool:
-    """Whether it is a whole temporary that just so many names stand for."""
-    if not isinstance(thing, Array) or thing.locate or thing.buffer in context.parameters | context.iterated:
-        return False
-    bindings = (binding for frame in context.frames for binding in frame.scope.values())
-    return sum(_holds(tuple(_reaching(binding)), thing.buffer) for binding in bindings) == names
+def note_copies(context: Context, stmt: ast.stmt | None = None) -> None:
+    """Remember who could notice the copies that `stmt` has just made, or else the head of a loop or function."""
+    *callers, frame = context.frames
+    if not frame.copies:
+        return
+    live = set(live_after(frame.source.tree)[stmt] if stmt else frame.scope)
+    if isinstance(stmt, ast.Return):
+        live = frame.scope.keys() - frame.local_names  # the parts of the result
+    live -= {copy.name for copy in frame.copies}
+    if callers or not isinstance(stmt, ast.Return):
+        outer = [binding for caller in callers for binding in caller.scope.values()]
+        here = [binding for name, binding in frame.scope.items() if name in live]
+        context.moments.append(Moment(frame.copies, here, outer, set(context.iterated)))
+    frame.copies = []
 
 
-def overwrite(context: Context, target: ast.Name, thing: object) -> bool:
-    """Assign an array to a name by filling the array that it has. False if that could differ from Python."""
-    binding = context.frame.scope.get(target.id)
-    if not isinstance(thing, (Array, Computed)) or not isinstance(binding, Merge) or len(context.frames) > 1:
-        return False
-    if None in binding.inputs or len(reaching := list(_reaching(binding))) != 1:
-        return False
-    (old,) = reaching
-    if not isinstance(old, Array) or (old.dtype, *map(to_poly, old.shape)) != (thing.dtype, *map(to_poly, thing.shape)):
-        return False
-    if not _is_private(context, old, 1) or not (isinstance(thing, Computed) or _is_private(context, thing, 0)):
-        return False
-    context.read(binding, target)
-    arrays.assign(context, old, thing, context.span(target))
-    return True
+def _holding(bindings: Sequence[Binding], buffer: Buffer) -> Iterator[Definition]:
+    return (found for binding in bindings for found in reaching(binding) if buffer in _buffers(found.value))
+
+
+def needing_copies(context: Context) -> set[Hashable]:
+    """Assignments such as `before = u`, whose array is overwritten while their name is still to be read."""
+    return {
+        definition.key
+        for moment in context.moments
+        for copy in moment.copies
+        for definition in _holding(moment.live, copy.target)
+        if copy.name and not isinstance(definition.value, (tuple, Method))
+    }
+
+
+@dataclass(slots=True, eq=False)
+class _Family:
+    """Buffers that may be one array in Python. At `shared`, one was copied although it had another user."""
+
+    members: set[Buffer]
+    shared: list[Copy] = field(default_factory=list)
+
+
+def _refusal(copy: Copy, problem: str) -> KernelError:
+    hint = "Give each name an array of its own with .copy(), or write in place, as in `u[:] = ...`."
+    return KernelError(f"in a loop or a branch, this assignment copies the array, but {problem}", copy.span, hint=hint)
+
+
+def _is_shared(context: Context, moment: Moment, source: Buffer) -> bool:
+    takers = [copy for copy in moment.copies if source in copy.sources]
+    is_given = source in context.parameters or (source.container is not None and source not in context.made)
+    users = _holding([*moment.live, *moment.outer], source)
+    return is_given or len(takers) > 1 or source in moment.iterated or any(users)
+
+
+def check(context: Context) -> None:
+    families: dict[Buffer, _Family] = {}
+    for moment in context.moments:
+        for copy in moment.copies:
+            if copy.name and (copy.target in moment.iterated or any(_holding(moment.live, copy.target))):
+                raise _refusal(copy, f"a loop or a tuple still needs the one that {copy.name} stood for")
+            for source in copy.sources:
+                # A caller may pass one array twice.
+                twins = [other for other in context.parameters if other.dtype is source.dtype]
+                family = _Family({copy.target, source, *twins * (source in twins)})
+                family.shared += [copy] * _is_shared(context, moment, source)
+                for other in dict.fromkeys(families[member] for member in family.members if member in families):
+                    family.members |= other.members
+                    family.shared += other.shared
+                families.update(dict.fromkeys(family.members, family))
+    for buffer, family in families.items():
+        if family.shared and (buffer in context.written or buffer.container):
+            raise _refusal(family.shared[0], f"it has another name or is an argument, and {buffer.name} is written")

@@ -51,6 +51,7 @@ def items_of(context: Context, node: ast.expr, thing: object) -> Items:
         case Items():
             return thing
         case Container():
+            context.iterated.add(thing.buffer)
             return (_of_dict if thing.is_dict else _of_list)(context, node, thing)
         case tuple() if thing:
             table = context.settle(thing, "item", span)
@@ -99,6 +100,7 @@ def _zip(context: Context, node: ast.Call, first: object, /, *others: object, st
 def _reversed(context: Context, node: ast.Call, sequence: object, /) -> Items:
     if isinstance(sequence, Container) and not sequence.is_dict:
         container = sequence
+        context.iterated.add(container.buffer)
         inner = Items(containers.length(container).expr, lambda at: containers.get(context, node, container, weak(at)))
     else:
         inner = items_of(context, node, sequence)

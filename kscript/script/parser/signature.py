@@ -15,6 +15,7 @@ from kscript.script.containers import Container, is_container_class
 from kscript.script.parser import containers, expressions
 from kscript.script.parser.context import Context, Frame
 from kscript.script.parser.elements import Elements
+from kscript.script.parser.flow import Plan
 from kscript.script.parser.values import ArrayType, as_scalar_type
 from kscript.script.source import Source
 
@@ -134,7 +135,7 @@ def parameters(context: Context, source: Source, sizes: dict[str, Expr]) -> list
 
 def default_values(source: Source) -> dict[str, object]:
     """As Python or numpy numbers, even where the source is text that Python never ran."""
-    context, found = Context(source, {}, set(), Elements({})), {}
+    context, found = Context(source, Plan(), set(), Elements({})), {}
     for formal in formals(source):
         if formal.default:
             given = found[formal.node.arg] = default_of(context, source, {}, formal)

@@ -3,26 +3,19 @@
 import ast
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
 
-from kscript.errors import KernelError
-from kscript.ir.build import FALSE, negate
+from kscript.errors import RAISED, KernelError
+from kscript.ir.build import FALSE, negate, number
 from kscript.ir.limits import MAX_STATEMENT_DEPTH
-from kscript.ir.nodes import Assert, If
+from kscript.ir.nodes import Assert, If, Store
 from kscript.ir.promotion import Value
-from kscript.script.parser import assignments, blocks, expressions, loops, refusals
+from kscript.script.parser import assignments, blocks, expressions, loops, rebinding, refusals
 from kscript.script.parser.context import Context, OpenBlock
-from kscript.script.parser.flow import assigned_names, merge_scopes
+from kscript.script.parser.flow import Merge, assigned_names, merge_scopes
 from kscript.script.parser.jumps import resolve_jumps
 from kscript.script.parser.values import Computed
 
-_FAILURES: dict[type, Literal["assert", "size", "value", "key", "runtime"]] = {
-    AssertionError: "assert",
-    IndexError: "size",
-    ValueError: "value",
-    KeyError: "key",
-    RuntimeError: "runtime",
-}
+_FAILURES = {kind: failure for failure, kind in RAISED.items()}
 
 
 def translate(context: Context, body: Sequence[ast.stmt]) -> None:
@@ -31,7 +24,10 @@ def translate(context: Context, body: Sequence[ast.stmt]) -> None:
             return
         try:
             context.spend(1)
+            iterated = set(context.iterated)
             _statement(context, stmt)
+            context.iterated = iterated
+            rebinding.note_copies(context, stmt)
         except KernelError as error:
             context.locate(error, stmt)
             raise
@@ -121,7 +117,7 @@ def _raise(context: Context, stmt: ast.Raise) -> None:
     error, args = (stmt.exc.func, stmt.exc.args) if isinstance(stmt.exc, ast.Call) else (stmt.exc, [])
     kind = error and expressions.evaluate(context, error)
     if not isinstance(kind, type) or kind not in _FAILURES:
-        raise KernelError("a kernel can raise only ValueError, IndexError, KeyError, RuntimeError and AssertionError")
+        raise KernelError(f"a kernel can raise only {', '.join(each.__name__ for each in _FAILURES)}")
     context.require(Assert(FALSE, _message(context, args[0]) if args else "", _FAILURES[kind], span=context.span(stmt)))
     context.frame.reachable = False
 
@@ -139,7 +135,12 @@ def _hold_result(context: Context, stmt: ast.Return, thing: object, name: str) -
 def _read_result(context: Context, outline: object) -> object:
     if isinstance(outline, tuple):
         return tuple(_read_result(context, part) for part in outline)
-    return context.read(context.frame.scope[outline], context.frame.source.tree) if isinstance(outline, str) else None
+    if not isinstance(outline, str):
+        return None
+    merge = context.frame.scope[outline]
+    assert isinstance(merge, Merge)
+    merge.is_result = True
+    return context.read(merge, context.frame.source.tree)
 
 
 def _return(context: Context, stmt: ast.Return) -> None:
@@ -158,11 +159,21 @@ def _return(context: Context, stmt: ast.Return) -> None:
     frame.reachable = False
 
 
+def _start_unsure_locals(context: Context) -> None:
+    for slot in dict.fromkeys(context.plan.slots.values()):
+        match slot.first:
+            case ((path, _, _), _) if slot.assigned and path == context.frame.path:
+                context.emit(Store(slot.assigned, (), FALSE))
+                context.emit(Store(slot.buffer, (), number(0, slot.buffer.dtype)))
+
+
 def function_body(context: Context) -> object:
     """Translate the current frame's function, whose parameters are bound, and give what it returns."""
     frame, start = context.frame, len(context.body)
     tree = frame.source.tree
     frame.local_names = frozenset((*frame.scope, *assigned_names(tree.body)))
+    rebinding.note_copies(context)
+    _start_unsure_locals(context)
     *leading, last = tree.body
     translate(context, leading)
     if isinstance(last, ast.Return) and frame.reachable and not frame.exits:

@@ -118,7 +118,10 @@ def _filled(context: Context, node: ast.Call, buffer: Buffer, fill: Value | None
     return whole(buffer)
 
 
-def _new(fill: Value | None, context: Context, node: ast.Call, /, shape: object, dtype: object = None) -> Array:
+def _new(
+    fill: Value | None, context: Context, node: ast.Call, /, shape: object, dtype: object = None, order: object = None
+) -> Array:
+    """No kernel can tell the `order` of an array's cells, and a result is always in C's."""
     return _filled(context, node, _buffer(context, node, shape, dtype or FLOAT64), fill)
 
 

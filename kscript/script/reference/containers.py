@@ -36,6 +36,9 @@ class TypedList(MutableSequence[Any]):
     def clear(self) -> None:
         self.plain.clear()
 
+    def sort(self) -> None:
+        self.plain[:] = np.sort(self).tolist()
+
     def copy(self) -> "TypedList":
         return TypedList(self.kind, list(self.plain))
 

@@ -81,6 +81,11 @@ def _float_power(base: Value, exponent: Value) -> Value:
     return elementwise.pow(base, exponent)
 
 
+def _clip(x: Value, low: Value, high: Value) -> Value:
+    raised = x if low is None else arithmetic.maximum(x, low)
+    return raised if high is None else arithmetic.minimum(raised, high)
+
+
 def _best(pick: Operation, best: Value, candidate: Value) -> Value:
     def alike(first: Value, second: Value) -> list[Value]:
         cast = weakened if is_weak(first) and is_weak(second) else convert
@@ -100,7 +105,7 @@ def _full_like(model: Array, fill_value: Value, dtype: object = None, shape: Any
     return _full(model.shape if shape is None else shape, fill_value, model.dtype if dtype is None else dtype)
 
 
-def _new(fill: int, shape: Any, dtype: object = None) -> Array:
+def _new(fill: int, shape: Any, dtype: object = None, order: object = None) -> Array:
     return _full(shape, fill, _FLOAT64 if dtype is None else dtype)
 
 
@@ -124,10 +129,12 @@ def _math() -> dict[object, Callable[..., Value]]:
         ),
         **dict.fromkeys((min, np.minimum, functions.min), partial(_extreme, arithmetic.minimum)),
         **dict.fromkeys((max, np.maximum, functions.max), partial(_extreme, arithmetic.maximum)),
+        **{vars(math)[name]: partial(elementwise.in_float64, vars(np)[name]) for name in elementwise.MATH_AS_NUMPY},
+        math.log: lambda x, *base: reduce(arithmetic.divide, map(elementwise.log, (x, *base))),
         functions.pow: arithmetic.power,
         divmod: lambda a, b: (arithmetic.floor_divide(a, b), arithmetic.mod(a, b)),
         np.square: lambda x: arithmetic.power(x, 2),
-        np.clip: lambda x, low, high: arithmetic.minimum(arithmetic.maximum(x, low), high),
+        np.clip: _clip,
         round: partial(_whole, rint),
         math.floor: partial(_whole, elementwise.floor),
         math.ceil: partial(_whole, elementwise.ceil),
@@ -146,7 +153,9 @@ def _replacements() -> Mapping[int, Callable[..., Value]]:
         np.ones: partial(_new, 1),
         np.ones_like: partial(_new_like, 1),
         np.full: _full,
-        builtins.sum: lambda items: np.sum(np.asarray(items)),
+        np.argsort: lambda a, kind=None: np.argsort(a, kind="stable"),
+        np.linspace: lambda start, stop, num=50: np.linspace(float(start), float(stop), num),
+        builtins.sum: lambda items: np.sum(np.asarray(items if hasattr(items, "__array__") else list(items))),
         np.full_like: _full_like,
         builtins.float: lambda x: float(x) if isinstance(x, str) else weakened(x, _FLOAT64),
     }

@@ -235,6 +235,8 @@ class _Rewriter:
         fact, new = self.meaning(node), self.expression(node)
         if _is_ellipsis(node):
             return ast.Tuple([], ast.Load())
+        if self.source.is_list(node):
+            return self.apply(list, new)
         if isinstance(fact, NumberFact) and not fact.from_end:
             return self.apply(library.from_start, new)
         return self.apply(int, new) if isinstance(fact, NumberFact) and not fact.weak else new
@@ -276,7 +278,7 @@ class _Rewriter:
                 return self.apply(unary, self.expression(operand))
             case ast.Compare() if self.is_array(node):
                 return self.parts(node)
-            case ast.List() | ast.Dict() | ast.ListComp() if isinstance(fact, ContainerFact):
+            case ast.List() | ast.Dict() | ast.ListComp() | ast.BinOp() if isinstance(fact, ContainerFact):
                 return self.apply(partial(containers.made, fact.type), self.parts(node))
             case ast.Compare(ops=[op]) if type(op) in _OPERATORS:
                 return self.comparisons(node)
@@ -328,13 +330,13 @@ class _Rewriter:
 
     def call(self, node: ast.Call) -> ast.expr:
         callee, fact = self.meaning(node.func), self.meaning(node)
-        if isinstance(fact, ContainerFact) and is_container_class(maker := getattr(callee, "__self__", callee)):
+        if isinstance(fact, ContainerFact) and _makes_container(maker := getattr(callee, "__self__", callee)):
             return self.apply(
                 partial(containers.made, fact.type), *map(self.expression, node.args if maker is callee else ())
             )
         if self.is_array(node) and (on_arrays := library.on_arrays(callee)):
             return changed(self.parts(node), func=self.refer(on_arrays))
-        if callee is functions.if_then_else or callee is np.where:
+        if (callee is functions.if_then_else or callee is np.where) and len(node.args) == 3:
             return self.widened(node, ast.IfExp(*map(self.expression, node.args)))
         if callee is pow:
             return self.binary(node, node.args[0], ast.Pow(), node.args[1])
@@ -343,9 +345,15 @@ class _Rewriter:
             return changed(new, func=self.refer(replacement))
         if isinstance(node.func, ast.Attribute) and node.func.attr == "astype":
             return changed(new, func=self.refer(functions.cast), args=[self.expression(node.func.value), *new.args])
+        if isinstance(node.func, ast.Attribute) and node.func.attr == "argsort":
+            return self.apply(library.replacement(np.argsort), self.expression(node.func.value))
         if inlined := self.inliner((*self.path, node), callee):
             return self.widened(node, changed(new, func=self.refer(inlined), args=[_load(_SIZES), *new.args]))
         return self.widened(node, new) if isinstance(fact, NumberFact) else new
+
+
+def _makes_container(callee: object) -> bool:
+    return is_container_class(callee) or callee is list or callee is dict
 
 
 def _is_ellipsis(node: ast.expr) -> bool:
