@@ -214,7 +214,7 @@ def cache_write(kernel: Function, block: Block, buffer: str | int, scope: str) -
     )
 
     extents, leading = _copies_along(site, revisiting)
-    updates = [use.touch.update for use in own if use.site is site]
+    updates = [use.touch.update for use in own if use.site.block.name == block.name]
     is_plain_sum = all(update and len(update.cells) == 1 for update in updates) and target not in read_buffers(
         block.init
     )
