@@ -16,6 +16,7 @@ from kscript.driver.spreading import Constant, is_special, leaves, typed_source
 from kscript.errors import KernelError
 from kscript.ir.dtypes import DTYPES
 from kscript.ir.limits import deep_recursion
+from kscript.runtime.dlpack import describing_function
 from kscript.script.annotations import Buffer, ElementType
 from kscript.script.containers import Container
 from kscript.script.source import Source
@@ -102,6 +103,8 @@ class _Choosing(NativeCallable):
 def _class_tells_type(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.isnative and value.dtype.name in DTYPES
+    if describing_function(type(value)):
+        return True
     return isinstance(value, (int, float, np.generic)) or (isinstance(value, Container) and value.declared is not None)
 
 
@@ -254,3 +257,14 @@ class _Built(_Choosing):
         if id(typed) not in self._built:
             self._built[id(typed)] = build(typed, self.target)
         return self._built[id(typed)]
+
+    def _needs_types(self, *_: object) -> NoReturn:
+        self.kernel._refuse()
+
+    save = export_c = source = _needs_types
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from kscript.driver.backends import portable
+        from kscript.driver.build import build
+
+        return build, (self.kernel, portable(self.target))

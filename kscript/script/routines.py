@@ -41,8 +41,10 @@ def roll(a: Any, shift: Any) -> Any:
     need(a.ndim == 1, "it takes a vector")
     rolled, count = np.empty_like(a), len(a)
     cut = shift % count
-    rolled[cut:] = a[: count - cut]
-    rolled[:cut] = a[count - cut :]
+    for i in range(count - cut):
+        rolled[cut + i] = a[i]
+    for i in range(cut):
+        rolled[i] = a[count - cut + i]
     return rolled
 
 
