@@ -11,7 +11,7 @@ import numpy as np
 from kscript.target import Target
 from kscript_cpu.callable import Instance
 from kscript_cpu.execute import define_execute, define_run, pass_to_python
-from kscript_cpu.foreign import define_adapt, refuse_if, room_to_adapt
+from kscript_cpu.foreign import define_adapt, refuse_if, return_loans, room_to_adapt
 from kscript_cpu.records import (
     ARGUMENT_COUNT_MASK,
     C_CONTIGUOUS,
@@ -165,7 +165,7 @@ class _EntryWriter:
         self._routine = routine = Routine(module, ENTRY, 4, exported=True, plain=False)
         self._slow = routine.code.fresh()
         self._signature = signature = routine.params[0][Instance.signature].get()
-        self._layout, self._elements, self._aliases = (routine.local(0) for _ in range(3))
+        self._layout, self._elements, self._aliases, self._loans = (routine.local(0) for _ in range(4))
 
         count = signature[Signature.parameter_count].get()
         self._arguments = routine.stack(count * (ctypes.sizeof(Argument) + ctypes.sizeof(Extent) + WORD_BYTES))
@@ -213,7 +213,8 @@ class _EntryWriter:
         routine = self._routine
         array = routine.local(value)
         with routine.when(value[Object.type].get().differs(routine.external("numpy.ndarray"))):
-            array.set(routine.call(self._adapt, parameter, value, routine.stack(room_to_adapt(parameter))))
+            room = routine.stack(room_to_adapt(parameter))
+            array.set(routine.call(self._adapt, parameter, value, room, self._loans.address))
             self._leave_if(array.get().equals(0))
         return array.get()
 
@@ -271,12 +272,15 @@ class _EntryWriter:
             routine.jump_if(elements > route[Route.most_elements].get(), searching.next)
             code, objects = route[Route.code].get(), self._objects.get()
             outcome = routine.call(execute, self._signature, code, self._arguments, elements, objects)
-            routine.give_if(outcome.differs(routine.external("NotImplemented")), outcome)
+            with routine.when(outcome.differs(routine.external("NotImplemented"))):
+                return_loans(routine, self._loans)
+                routine.give(outcome)
 
     def _call_python(self) -> None:
         routine = self._routine
         routine.code.do(f"br label %{self._slow}")
         routine.code.label(self._slow)
+        return_loans(routine, self._loans)
         pass_to_python(routine)
 
 

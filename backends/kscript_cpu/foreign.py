@@ -15,13 +15,20 @@ from kscript_cpu.records import (
     KnownType,
     Object,
     Parameter,
+    words,
 )
-from kscript_cpu.routines import Flag, Routine, Word
+from kscript_cpu.routines import Cell, Flag, Routine, Word
 from kscript_llvm.builder import ModuleBuilder
 
 
+class _Loan(ctypes.Structure):
+    """A numpy array over another object's memory, in the list of those that a call must let go of."""
+
+    _fields_ = words("next", "array")
+
+
 def room_to_adapt(parameter: Word) -> Word:
-    """The bytes for an `Array` record, followed by its strides."""
+    """The bytes for an `Array` record, followed by its strides, or for a `_Loan`."""
     return parameter[Parameter.rank].get() * WORD_BYTES + ctypes.sizeof(Array)
 
 
@@ -33,7 +40,7 @@ def refuse_if(routine: Routine, condition: Flag) -> None:
 
 
 def _describe(routine: Routine, known: Word) -> None:
-    parameter, value, array = routine.params
+    parameter, value, array, _ = routine.params
     with routine.when(known[KnownType.attribute].get().differs(0)):
         attribute = routine.call("PyObject_GetAttr", value, known[KnownType.attribute].get())
         routine.call("Py_DecRef", attribute)
@@ -72,14 +79,40 @@ def _describe(routine: Routine, known: Word) -> None:
     routine.give(array)
 
 
+def _borrow(routine: Routine) -> None:
+    _, value, loan, loans = routine.params
+    view = routine.call("PyMemoryView_FromObject", value)
+    refuse_if(routine, view.equals(0))
+    array = routine.call("PyArray_FromAny", view, 0, 0, 0, 0, 0)
+    routine.call("Py_DecRef", view)
+    refuse_if(routine, array.equals(0))
+    loan[_Loan.array].set(array)
+    loan[_Loan.next].set(loans.word().get())
+    loans.word().set(loan)
+    routine.give(array)
+
+
+def return_loans(routine: Routine, loans: Cell) -> None:
+    with routine.forever() as returning:
+        loan = loans.get()
+        routine.jump_if(loan.equals(0), returning.done)
+        loans.set(loan[_Loan.next].get())
+        routine.call("Py_DecRef", loan[_Loan.array].get())
+
+
 def define_adapt(module: ModuleBuilder) -> Routine:
-    """Gives an `Array` record for a value of a `KnownType`, made in the room that is passed if need be, or else 0."""
-    routine = Routine(module, "adapt", 3)
+    """Gives an `Array` record for a value of a `KnownType`, made in the room that is passed if need be, or else 0.
+
+    The last parameter is the address of a list for `return_loans`.
+    """
+    routine = Routine(module, "adapt", 4)
     value, size = routine.params[1], MAX_KNOWN_TYPES * ctypes.sizeof(KnownType)
     table = routine.address_of(module.variable(KNOWN_TYPES, f"global [{size} x i8] zeroinitializer, align 8"))
     with routine.count(0, MAX_KNOWN_TYPES) as index:
         known = table.record(KnownType, index)
         with routine.when(known[KnownType.type].get().equals(value[Object.type].get())):
+            with routine.when(known[KnownType.lends].get().differs(0)):
+                _borrow(routine)
             routine.give_if(known[KnownType.describe].get().equals(0), value)
             _describe(routine, known)
     routine.give()

@@ -73,9 +73,10 @@ class KnownType(ctypes.Structure):
     """A subclass of numpy's array, or a type whose DLPack function `describe` fills in a tensor.
 
     If they are given, the entry takes only an object whose `attribute` and whose `method()` are False.
+    Or it is a type that `lends` its memory through Python's buffer protocol.
     """
 
-    _fields_ = words("type", "describe", "attribute", "method")
+    _fields_ = words("type", "describe", "attribute", "method", "lends")
 
 
 class Pair(ctypes.Structure):

@@ -16,7 +16,7 @@ from kscript_cpu import records
 from kscript_cpu.jit import Library, load_for_good, routines_code
 from kscript_cpu.records import ALLOCATE, ENTRY, KNOWN_TYPES, MAX_KNOWN_TYPES, RELEASE, RUN, WORD_BYTES, KnownType
 
-_NUMPY_API = {"PyArray_Scalar": 60, "PyArray_NewFromDescr": 94}
+_NUMPY_API = {"PyArray_Scalar": 60, "PyArray_FromAny": 69, "PyArray_NewFromDescr": 94}
 _NUMPY_TYPES = (np.ndarray, np.integer, np.int64, np.float16, np.float32, np.float64)
 _OBJECTS = {
     **{"None": None, "NotImplemented": NotImplemented, "False": False, "bool": bool, "int": int, "float": float},
@@ -55,6 +55,14 @@ def entry_compiling_meanwhile() -> Iterator[None]:
                 helper.join()
 
 
+def _lends(value: Any, view: np.ndarray[Any, Any]) -> bool:
+    """Whether Python's buffer protocol gives what DLPack gave, as for JAX."""
+    try:
+        return np.asarray(memoryview(value)).__array_interface__ == view.__array_interface__
+    except (BufferError, TypeError, ValueError):
+        return False
+
+
 def introduce(value: Any, view: np.ndarray[Any, Any]) -> None:
     """Let the entry take arrays of this type from now on, if it can. `value` has passed every check, as `view`."""
     kind = type(value)
@@ -62,12 +70,13 @@ def introduce(value: Any, view: np.ndarray[Any, Any]) -> None:
         return
     # A described tensor does not say whether it is read-only, so the type must be one whose tensors are not.
     describe = dlpack.describing_function(kind) if view.flags.writeable and hasattr(kind, "__iadd__") else 0
-    if not describe and not issubclass(kind, np.ndarray):
+    lends = not describe and not issubclass(kind, np.ndarray)
+    if lends and not (hasattr(kind, "__dlpack__") and _lends(value, view)):
         return
     with deep_recursion():
         if kind not in _introduced and len(_introduced) < MAX_KNOWN_TYPES:
             record = (KnownType * MAX_KNOWN_TYPES).from_address(entry_library()[KNOWN_TYPES])[len(_introduced)]
             if hasattr(kind, dlpack.NEGATED):
                 record.attribute, record.method = id(sys.intern(dlpack.TRACKED)), id(sys.intern(dlpack.NEGATED))
-            record.describe, record.type = describe, id(kind)
+            record.describe, record.lends, record.type = describe, lends, id(kind)
             _introduced.append(kind)

@@ -50,6 +50,8 @@ def workloads(options):
 def by_metaschedule(seconds):
     """Its best call, its trials and its seconds. It stops after the batch in which the time runs out."""
     import tvm
+    import tvm.s_tir.tensor_intrin  # slow to import, which should not count against it
+    import xgboost  # noqa: F401 - its cost model, which it would miss only after the first batch
     from tvm import te
     from tvm.s_tir import meta_schedule as ms
 

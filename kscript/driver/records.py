@@ -114,7 +114,7 @@ def select(**wanted: str) -> list[Record]:
         with closing(sqlite3.connect(path(), _READ_SECONDS)) as database:
             rows = database.execute(f"SELECT {_FIELDS} FROM records WHERE {condition} ORDER BY {_KEY}", wanted)
             return list(filter(None, map(_decode, rows)))
-    except sqlite3.Error:
+    except (sqlite3.Error, UnicodeDecodeError):  # SQLite's message may quote the damage
         return []
 
 
@@ -144,9 +144,14 @@ def _is_damaged() -> bool:
     try:
         with closing(sqlite3.connect(path(), _WRITE_SECONDS)) as database:
             database.execute(_SCHEMA)
-            return bool(database.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok")
+            if database.execute("SELECT sql FROM sqlite_master").fetchone() != (_SCHEMA.replace(" IF NOT EXISTS", ""),):
+                return True
+            return bool(database.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok")
+    except UnicodeDecodeError:
+        return True
     except sqlite3.DatabaseError as error:
-        if error.sqlite_errorcode in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_ERROR) & 0xFF  # text that cannot be decoded has none
+        if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
             return True
         raise
 

@@ -1,5 +1,8 @@
 """Calls that the native entry takes by itself, and that must still be checked as Python would check them."""
 
+import array
+import gc
+import pickle
 import sys
 
 import numpy as np
@@ -94,8 +97,31 @@ def test_types_are_inferred_from_each_torch_tensor():
         doubled(x.to_sparse(), out)
 
 
+def test_a_built_kernel_with_inferred_types_pickles_and_says_how_to_save_it(tmp_path):
+    x, out, built = whole_numbers(5), poison(5), ks.build(doubled)
+    pickle.loads(pickle.dumps(built))(x, out)
+    assert_array_equal(out, 2 * x)
+    with pytest.raises(TypeError, match="specialize"):
+        built.save(tmp_path / "doubled.ks")
+
+
 def test_torch_takes_a_bfloat16_array_without_a_copy():
     torch = pytest.importorskip("torch")
-    array = ks.array(torch.ones(3, dtype=torch.bfloat16))
-    torch.from_dlpack(array).mul_(3)
-    assert array.tolist() == [3, 3, 3]
+    ones = ks.array(torch.ones(3, dtype=torch.bfloat16))
+    torch.from_dlpack(ones).mul_(3)
+    assert ones.tolist() == [3, 3, 3]
+
+
+def test_a_tensor_with_the_buffer_protocol_is_borrowed_for_the_call_alone(slow_calls):
+    class Samples(array.array):
+        def __dlpack__(self, **options):
+            return np.frombuffer(self, np.float32).__dlpack__(**options)
+
+    x, out = Samples("f", [1, 2, 3]), Samples("f", [0, 0, 0])
+    negated(x, poison(3))
+    slow_calls.clear()
+    assert negated(x, out) is out and list(out) == [-1, -2, -3] and not slow_calls
+    with pytest.raises(ValueError, match="shape"):
+        negated(x, poison(4))
+    gc.collect()
+    x.append(4), out.append(4)  # which a loan that is still out would forbid

@@ -124,6 +124,18 @@ def test_a_damaged_file_is_ignored_and_then_set_aside(sums):
     assert [path.stat().st_size for path in Path(records.path()).parent.glob("*.damaged-*")] == [1400]
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"CREATE", b"CR\xd9ATE"), (b"speedup", b"slowups"), (b"threads", b"thready")]
+)
+def test_damage_to_the_schema_or_to_the_index_is_found(old, new, tmp_path, monkeypatch):
+    monkeypatch.setenv("KSCRIPT_CACHE_DIR", str(tmp_path))
+    records.store([record := record_for(parsed())])
+    file = Path(records.path())
+    file.write_bytes(file.read_bytes().replace(old, new, 1))
+    ks.tuning_records()
+    assert records.store([record]) == 1 and ks.tuning_records() == [record]
+
+
 def test_only_a_faster_or_a_victorious_record_replaces_another():
     record = record_for(parsed())
     weaker = record._replace(speedup=1.5, trace=trace_of())
