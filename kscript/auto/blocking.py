@@ -49,7 +49,7 @@ def _spare_registers(way: Contraction) -> int:
     return 3
 
 
-def _register_tile(plan: Planner, way: Contraction, lanes: int, is_wide: bool, may_ask: bool) -> tuple[int, int]:
+def register_tile(plan: Planner, way: Contraction, lanes: int, is_wide: bool, may_ask: bool) -> tuple[int, int]:
     """Rows and vectors of results that fit in the registers beside their operands, with the least waste."""
     registers = plan.target.vector_registers - _spare_registers(way)
     width, height = extent_of(way.columns), extent_of(way.rows).constant
@@ -91,7 +91,7 @@ def choose_blocking(plan: Planner, way: Contraction, is_matrix: bool, threads: b
     is_shallow = is_wide and not is_deep and not plan.at_least(terms, _SHALLOW)
     slab_tasks = is_deep and not is_wide and not plan.at_least(volume(way.spatial), _FEW_RESULTS)
 
-    rows, vectors = _register_tile(plan, way, lanes, is_wide, threads)
+    rows, vectors = register_tile(plan, way, lanes, is_wide, threads)
     rows = plan.knob(f"{block}.rows", rows, (2, 3, 4, 5, 6, 8, 12))
     width = lanes * plan.knob(f"{block}.vectors", vectors, (1, 2, 3, 4))
     if columns.constant:

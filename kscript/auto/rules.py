@@ -11,6 +11,7 @@ from kscript.auto.maps import schedule_map
 from kscript.auto.marking import mark_loops
 from kscript.auto.nest import Nest
 from kscript.auto.planner import Planner
+from kscript.auto.prepacked import is_prepacked, schedule_prepacked
 from kscript.auto.reductions import reduce_along, widen_totals
 from kscript.auto.rows import part_contractions, schedule_rows
 from kscript.auto.tiles import schedule_contraction
@@ -62,7 +63,10 @@ def _apply_rule(plan: Planner, nest: Nest, threads: bool) -> bool:
         return False
     ways = [way for site in nest.sites if (way := find_contraction(plan, nest, site))]
     if ways and len(nest.sites) == 1:
-        schedule_contraction(plan, nest, ways[0], threads)
+        if threads and is_prepacked(plan, ways[0]):
+            schedule_prepacked(plan, nest, ways[0])
+        else:
+            schedule_contraction(plan, nest, ways[0], threads)
         return False
     if ways:
         return part_contractions(plan, nest, rows, ways, threads, descend)

@@ -50,7 +50,7 @@ def _reducing_order(way: Contraction) -> list[For]:
     return sorted(way.reducing, key=lambda loop: loop.var not in tested)
 
 
-def _finish_results(plan: Planner, way: Contraction, tile: str, columns: Var) -> None:
+def finish_results(plan: Planner, way: Contraction, tile: str, columns: Var) -> None:
     """Bring what follows the sums into their tile. Heavy work runs a row at a time, on a copy of the registers."""
     sch, block, result = plan.sch, way.site.block, way.result.touch.buffer
     epilogues = epilogues_of(plan, block.name)
@@ -90,7 +90,7 @@ def schedule_contraction(plan: Planner, nest: Nest, way: Contraction, threads: b
 
     marker, update = plan.loop(column_task).var, block
     if not slabs:
-        _finish_results(plan, way, column_tile, marker)
+        finish_results(plan, way, column_tile, marker)
     elif sizes.slab_tasks:
         update, tasks = sch.rfactor(slabs[0], 0), outer
         _follow(plan, [sch.cache_write(update, 0, "local")], column_tile, marker, unroll=True)

@@ -8,9 +8,9 @@ from kscript.analysis.accesses import uses_by_buffer
 from kscript.analysis.inits import hoist_inits
 from kscript.analysis.regions import extremes, hull
 from kscript.analysis.rewrite import with_buffers
-from kscript.analysis.sites import Unproved, root_context
+from kscript.analysis.sites import Path, Unproved, root_context
 from kscript.arith.convert import is_pure, to_expr, to_poly
-from kscript.arith.poly import Poly, ceil_div, maximum
+from kscript.arith.poly import Poly, ceil_div, maximum, product
 from kscript.arith.simplify import rejoin, simplify
 from kscript.arith.solve import solve
 from kscript.ir.build import ZERO
@@ -25,6 +25,8 @@ from kscript.schedule.nests import Nest
 from kscript.schedule.primitive import Proposal, primitive
 
 _SHORTEST_LINE_BYTES = 64
+
+Box = list[tuple[Poly, Poly]]  # the start and the extent on each axis
 
 
 def _temporary(kernel: Function, block: Block, buffer: object) -> Buffer:
@@ -89,32 +91,67 @@ def transform_layout(kernel: Function, block: Block, buffer: str | int, index_ma
     return Proposal(with_buffers(replace(kernel, body=rewrite_accesses(kernel.body, relocate)), {old: new}))
 
 
+def _whole_box(nest: Nest, box: Box, line: int) -> list[Poly]:
+    """A cell in each cache line of the box."""
+    steps = [*[1] * (len(box) - 1), line]
+    return [
+        start + nest.loop(Axis(Var(f"v{n}"), ZERO, ZERO, ZERO), Poly.of(0), ceil_div(extent, step)) * step
+        for n, ((start, extent), step) in enumerate(zip(box, steps, strict=False))
+    ]
+
+
+def _share_of_box(nest: Nest, box: Box, line: int, buffer: Buffer, levels: Path) -> list[Poly]:
+    """The same, for the share of one iteration of the `levels`. The last index runs on through the following rows."""
+    long_axes = [n for n, (_, extent) in enumerate(box) if extent != 1]
+    if not long_axes or any(box[n][1] != to_poly(buffer.shape[n]) for n in range(long_axes[0] + 1, len(box))):
+        raise Unproved("the part that one iteration needs is not one run of memory")
+    turn, turns = Poly.of(0), Poly.of(1)
+    for level in levels:
+        start, stop = level.ranges[level.var]
+        turn, turns = turn * (stop - start) + Poly.of(level.var) - start, turns * (stop - start)
+    cells = product([extent for _, extent in box]).constant
+    if not cells or not turns.constant:
+        raise Unproved("the extents of that part and of the loops to spread it over must be constants")
+    share = -(-cells // turns.constant)
+    return _whole_box(
+        nest, [*((start, Poly.of(1)) for start, _ in box[:-1]), (box[-1][0] + turn * share, Poly.of(share))], line
+    )
+
+
 @primitive('prefetch {buffer} for block "{block}"')
-def prefetch(kernel: Function, block: Block, buffer: str | int, loop: For, distance: int = 1) -> Proposal:
-    """In each iteration of `loop`, fetch the part of `buffer` that the block needs `distance` iterations on."""
+def prefetch(
+    kernel: Function, block: Block, buffer: str | int, loop: For, distance: int = 1, spread: For | None = None
+) -> Proposal:
+    """In each iteration of `loop`, fetch the part of `buffer` that the block needs `distance` iterations on.
+
+    With `spread`, a loop further in, each iteration of that one fetches a little of it.
+    """
     path_to(kernel, loop)
     found = find_buffer(kernel, block, buffer, "read", either=True)
     ahead = {loop.var: Poly.of(loop.var) + whole_number(distance, "the distance", 0, 1 << 20)}
     uses = [use for use in uses_by_buffer(hoist_inits(kernel))[found] if use.site.block.name == block.name]
-    depth = uses[0].site.depth_of(loop.var) if uses else None
-    if depth is None:
-        raise Unproved(f"the block does not use it inside loop {loop.name}")
+    depth, inner = (uses[0].site.depth_of(each.var) if uses else None for each in (loop, spread or loop))
+    if depth is None or inner is None or inner < depth:
+        raise Unproved(
+            f"the block does not use it inside loop {' and then '.join(x.name for x in (loop, spread) if x)}"
+        )
     site, name = uses[0].site, fresh_name(kernel, f"{found.name}_prefetch")
-    nest = Nest(Block(name, (), ()), site.context_at(depth))
-    axes: list[Axis] = []
+    box = []
     for dimension in range(len(found.shape)):
         spans = [extremes(use.over_axes.indices[dimension], use, depth) for use in uses]
         if None in spans or any(use.indices[dimension].has_data for use in uses):
             raise Unproved("its indices depend on data", uses[0].touch.span)
         start, extent = hull([span for span in spans if span], site.context_at(depth))
-        step = _SHORTEST_LINE_BYTES // found.dtype.bytes if dimension == len(found.shape) - 1 else 1
-        axis = Axis(Var(f"v{dimension}"), ZERO, ZERO, ZERO)
-        value = start.substitute(ahead) + nest.loop(axis, Poly.of(0), ceil_div(extent, step)) * step
+        box.append((start.substitute(ahead), extent))
+    nest, line = Nest(Block(name, (), ()), site.context_at(inner)), _SHORTEST_LINE_BYTES // found.dtype.bytes
+    values = _share_of_box(nest, box, line, found, site.path[depth:inner]) if spread else _whole_box(nest, box, line)
+    axes: list[Axis] = []
+    for dimension, value in enumerate(values):
         low, high = (bound(value, nest.context.ranges) for bound in (nest.context.lower, nest.context.upper))
         if low is None or high is None:
             raise Unproved("its indices are too involved to follow", uses[0].touch.span)
-        axes.append(replace(axis, start=to_expr(low), stop=to_expr(high + 1)))
-        nest.bindings[axis.var] = value
+        axes.append(replace(Axis(Var(f"v{dimension}"), ZERO, ZERO, ZERO), start=to_expr(low), stop=to_expr(high + 1)))
+        nest.bindings[axes[-1].var] = value
     cell: tuple[Expr, ...] = tuple(axis.var for axis in axes)
     nest.block = Block(name, tuple(axes), (Prefetch(found, cell),))
-    return Proposal(insert_before(kernel, site, depth, nest.finish(), [block.name]), nest.block)
+    return Proposal(insert_before(kernel, site, inner, nest.finish(), [block.name]), nest.block)

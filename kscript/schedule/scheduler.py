@@ -161,7 +161,7 @@ class Scheduler:
         given.apply_defaults()
         for name, value in list(given.arguments.items())[1:]:
             parameter = given.signature.parameters[name]
-            lookup = {For: find_loop, Block: find_block}.get(parameter.annotation)
+            lookup = {For: find_loop, For | None: value and find_loop, Block: find_block}.get(parameter.annotation)
             if parameter.kind is parameter.VAR_POSITIONAL:
                 given.arguments[name] = tuple(find_loop(state.function, each, self._fates) for each in value)
                 recorded += map(_plain, value)
