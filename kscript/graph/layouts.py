@@ -7,7 +7,7 @@ transposition then moves past every operation that can work with channels last t
 from collections.abc import Sequence
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,10 +21,18 @@ from kscript.target import Target
 
 _PER_AXIS = ("window", "strides", "dilations", "pads", "widths", "spans")
 _WITH_AXES = (ops.pool, ops.pad, ops.slice, ops.concatenate, ops.sum, ops.mean, ops.max, ops.min)
+_MANY_ROWS = 96  # which fill short, wide tiles. Those need the fewest loads
 
 # Costs for the choice of Winograd's tile, in vector multiply-adds.
 _COST_OF_WEIGHT_VECTOR = 8  # to stream it from memory
 _COST_OF_POINT = 14  # to transform, store and load one vector of a tile
+
+
+class _Vectors(NamedTuple):
+    """The elements in a vector, and in the widest row of a tile."""
+
+    lanes: int
+    widest: int
 
 
 def _to_last(rank: int) -> tuple[int, ...]:
@@ -71,8 +79,10 @@ def _first_outputs(node: Node, count: int) -> Node:
     return simplified(apply(ops.slice, node, spans=tuple((0, size, 1) for size in (*node.shape[:-1], count))))
 
 
-def _packed_matmul(x: Node, weights: Array, lanes: int, label: str) -> Node:
-    panels = _panels(weights, _panel_width(weights.shape[-1], lanes), -3)
+def _packed_matmul(x: Node, weights: Array, vectors: _Vectors, label: str) -> Node:
+    rows, outputs = prod(x.shape[: 1 - weights.ndim]), weights.shape[-1]
+    is_wide = rows >= _MANY_ROWS and outputs % vectors.widest == 0
+    panels = _panels(weights, vectors.widest if is_wide else _panel_width(outputs, vectors.lanes), -3)
     return _first_outputs(apply(ops.packed_matmul, x, panels, label=label), weights.shape[-1])
 
 
@@ -92,16 +102,16 @@ def _winograd_side(conv: Operation, weights: Array) -> int | None:
     return min((None, *winograd.SCHEMES), key=cost)
 
 
-def _conv(conv: Operation, weights: Array, lanes: int, fastmath: bool) -> Node:
+def _conv(conv: Operation, weights: Array, vectors: _Vectors, fastmath: bool) -> Node:
     x, attributes, label = _channel_last(conv.inputs[0], conv.ndim), conv.attributes, conv.label
-    outputs, groups = len(weights), attributes["groups"]
+    outputs, groups, lanes = len(weights), attributes["groups"], vectors.lanes
     if side := _winograd_side(conv, weights) if fastmath and outputs % lanes == weights.shape[1] % lanes == 0 else None:
         tiles = apply(winograd.winograd_input, x, label=label, side=side, pads=attributes["pads"])
-        products = _packed_matmul(tiles, winograd.transformed_weights(weights, side), lanes, label)
+        products = _packed_matmul(tiles, winograd.transformed_weights(weights, side), vectors, label)
         return apply(winograd.winograd_output, products, label=label, side=side, space=conv.shape[2:])
     last = weights.transpose(*range(2, weights.ndim), 1, 0)
     if groups == prod(weights.shape[2:]) == prod(attributes["strides"]) == 1 and not any(map(any, attributes["pads"])):
-        return _packed_matmul(x, last.reshape(-1, outputs), lanes, label)
+        return _packed_matmul(x, last.reshape(-1, outputs), vectors, label)
     width = _panel_width(outputs // groups, lanes)
     if groups > 1 and outputs // groups % width:
         width = outputs // groups
@@ -128,10 +138,11 @@ def _arranged(target: Target, fastmath: bool, node: Operation, _: Uses) -> Node:
         if not isinstance(weights, Constant) or x.dtype is not weights.dtype or x.dtype not in (FLOAT32, FLOAT64):
             return node
         lanes = max(target.vector_bytes, target.line_bytes // 2) // x.dtype.bytes
+        vectors = _Vectors(lanes, target.vector_registers // 8 * target.vector_bytes // x.dtype.bytes)
         if node.operator is ops.conv and weights.value.size:
-            return _channel_first(_conv(node, weights.value, lanes, fastmath))
+            return _channel_first(_conv(node, weights.value, vectors, fastmath))
         if node.operator is ops.matmul and weights.ndim == 2 and min(weights.value.shape) >= 2 * lanes:
-            return _packed_matmul(x, weights.value, lanes, node.label)
+            return _packed_matmul(x, weights.value, vectors, node.label)
     can_follow = node.operator.kind is Kind.ELEMENTWISE or node.operator in _WITH_AXES
     if can_follow and any(_is_channel_last(operand) and operand.ndim >= node.ndim for operand in node.inputs):
         return _with_channels_last(node)

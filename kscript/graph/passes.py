@@ -149,6 +149,16 @@ def scaling_into_conv(node: Operation, uses: Uses) -> Node:
     return scaled if bias is None else apply(_ADD, scaled, constant(bias * amount))
 
 
+def joined_shifts(node: Operation, uses: Uses) -> Node:
+    """`(x + a) + (y + b)` needs one bias, and is then like the other layers with a shortcut."""
+    if node.operator is not _ADD or node.inputs[0] is node.inputs[1]:
+        return node
+    left, right = (_with_channel_constant(side, _ADD) if uses[side] == 1 else None for side in node.inputs)
+    if left is None or right is None or exact(left[0].shape) != exact(right[0].shape) or left[0].dtype is not right[0].dtype:
+        return node
+    return with_inputs(node, (apply(_ADD, left[0], constant(left[1] + right[1])), right[0]))
+
+
 def _uncast(node: Node) -> Node:
     while made_by(node, ops.astype) and node.dtype.is_float and node.inputs[0].dtype.is_float:
         node = node.inputs[0]
@@ -178,4 +188,6 @@ def accurate_log_sum_exp(node: Operation, _: Uses) -> Node:
 
 def optimized(outputs: Sequence[Node], fastmath: bool) -> list[Node]:
     outputs = rewrite(fold_constants(rewrite(outputs, simplified)), padding_into_conv)
-    return rewrite(rewrite(outputs, scaling_into_conv), accurate_log_sum_exp) if fastmath else outputs
+    for rule in (scaling_into_conv, joined_shifts, accurate_log_sum_exp) if fastmath else ():
+        outputs = rewrite(outputs, rule)
+    return outputs

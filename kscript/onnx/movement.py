@@ -96,10 +96,13 @@ def _pad(x: Value, pads: Value, value: Value = None, axes: Value = None, *, mode
     pairs = zip(amounts[: len(amounts) // 2], amounts[len(amounts) // 2 :], strict=True)
     for axis, pair in zip(range(x.ndim) if axes is None else integers(axes), pairs, strict=True):
         widths[axis] = pair
-    kept = x[
-        tuple(slice(max(-before, 0), n - max(-after, 0)) for n, (before, after) in zip(x.shape, widths, strict=True))
-    ]
-    grown = [(max(before, 0), max(after, 0)) for before, after in widths]
+    parts, grown = [], []
+    for length, (before, after) in zip(x.shape, widths, strict=True):
+        if (total := before + length + after) < 0:
+            raise ValueError(f"the pads {amounts} remove more than there is of the shape {x.shape}")
+        parts.append(slice(max(-before, 0), max(length + min(after, 0), 0)))
+        grown.append((min(max(before, 0), total), min(max(after, 0), total)))
+    kept = x[tuple(parts)]
     if mode != "constant" or value is None or not x.ndim:
         return np.pad(kept, grown, mode) if x.ndim else x  # type: ignore[call-overload]
     return np.pad(_traced_if(kept, value), grown, constant_values=np.reshape(value, ()))

@@ -21,9 +21,9 @@ def _places(mode: str, length: int, count: int, exact: float, region: Any) -> Ar
     steps = np.arange(count, dtype=np.float64)
     if mode in ("align_corners", "tf_crop_and_resize"):
         first, last = region if mode == "tf_crop_and_resize" else (0, 1)
-        if exact == 1:
+        if count == 1:
             return steps + (first + last) * (length - 1) / 2 * (mode != "align_corners")
-        return steps * ((last - first) * (length - 1)) / (exact - 1) + first * (length - 1)
+        return steps * ((last - first) * (length - 1)) / (count - 1) + first * (length - 1)
     centres = (steps + 0.5) * length / exact
     places: Array = {
         "asymmetric": steps * length / exact,
