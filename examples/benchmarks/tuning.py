@@ -161,7 +161,7 @@ def main():
     parser.add_argument("kernels", nargs="*", help="as for run.py")
     parser.add_argument("--budget", type=float, default=10)
     parser.add_argument("--peer-seconds", type=float, default=100)
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     print(harness.describe_machine())
     with tempfile.TemporaryDirectory() as folder:
         os.environ["KSCRIPT_CACHE_DIR"] = folder

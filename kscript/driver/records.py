@@ -111,7 +111,7 @@ def select(**wanted: str) -> list[Record]:
 
     condition = " AND ".join(f"{field} = :{field}" for field in wanted) or "1"
     try:
-        with closing(sqlite3.connect(path(), _READ_SECONDS)) as database:
+        with closing(sqlite3.connect(path(), timeout=_READ_SECONDS)) as database:
             rows = database.execute(f"SELECT {_FIELDS} FROM records WHERE {condition} ORDER BY {_KEY}", wanted)
             return list(filter(None, map(_decode, rows)))
     except (sqlite3.Error, UnicodeDecodeError):  # SQLite's message may quote the damage
@@ -142,7 +142,7 @@ def _is_damaged() -> bool:
     import sqlite3
 
     try:
-        with closing(sqlite3.connect(path(), _WRITE_SECONDS)) as database:
+        with closing(sqlite3.connect(path(), timeout=_WRITE_SECONDS)) as database:
             database.execute(_SCHEMA)
             if database.execute("SELECT sql FROM sqlite_master").fetchone() != (_SCHEMA.replace(" IF NOT EXISTS", ""),):
                 return True
@@ -168,7 +168,7 @@ def _transaction() -> Iterator[sqlite3.Connection]:
         try:
             if _is_damaged():
                 os.replace(path(), f"{path()}.damaged-{os.urandom(4).hex()}")
-            with closing(sqlite3.connect(path(), _WRITE_SECONDS)) as database, database:
+            with closing(sqlite3.connect(path(), timeout=_WRITE_SECONDS)) as database, database:
                 database.execute(_SCHEMA)
                 yield database
         except sqlite3.Error as error:

@@ -30,7 +30,7 @@ def test_numpy_scalars_of_other_types(slow_calls):
     for shift, error in (
         (np.uint64(1 << 63), ValueError),
         (np.float32(1), TypeError),
-        (np.timedelta64("NaT"), TypeError),
+        (np.timedelta64(1, "s"), TypeError),
     ):
         with pytest.raises(error, match="shift"):
             scale(x, out, shift=shift)

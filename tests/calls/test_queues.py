@@ -1,7 +1,9 @@
 import gc
 import json
+import runpy
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -131,3 +133,10 @@ def test_tasks_finish_at_exit_and_stay_out_of_a_forked_child(python):
         queue.submit(print, "last")
     """
     assert python(script).split() == ["child", "last"]
+
+
+def test_the_example_of_overlapping_batches(tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "overlap_batches.py"))
+    example["main"](tmp_path / "timeline.json")
+    names = [event["name"] for event in json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]]
+    assert names.count("decode") == names.count("dense_relu") == example["BATCHES"]
