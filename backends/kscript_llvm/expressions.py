@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from kscript.ir.build import is_const
 from kscript.ir.containers import ACCESSES
@@ -17,7 +18,7 @@ from kscript_llvm.builder import FunctionBuilder
 from kscript_llvm.indices import Index, Indices, Operand, as_index, literal_index
 from kscript_llvm.memory import FULL, Mask, Memory, Storage
 from kscript_llvm.operators import Operators, converts_float16
-from kscript_llvm.values import ELEMENT, Value, constant, vector_type
+from kscript_llvm.values import ELEMENT, FALSE, Value, constant, vector_type
 
 _FASTMATH = "contract reassoc arcp "
 
@@ -111,7 +112,7 @@ class ExpressionEmitter(ABC):
         if isinstance(expr, Binary) and expr.dtype is INT64:
             return self.indices.binary(expr.op, self.index(expr.left), self.index(expr.right))
         if isinstance(expr, Load):
-            return self.memory.load(self.storages[expr.buffer], self.index(expr.indices[0]), self.mask)
+            return self._load(expr)
         if isinstance(expr, Select):
             return self._select(expr)
         if isinstance(expr, Checked):
@@ -158,6 +159,41 @@ class ExpressionEmitter(ABC):
                 return self.ops.primitive(name, dtype, values)
         result = self.ops.cast(values[0], expr.dtype)
         return as_index(result, 1 << first.dtype.bits) if expr.dtype is INT64 and first.dtype.is_integer else result
+
+    def _load(self, cell: Load) -> Value:
+        def load() -> Value:
+            return self.memory.load(self.storages[cell.buffer], self.index(cell.indices[0]), self.mask)
+
+        if not (shifted := self.shifted_runs(cell.indices[0])):
+            return load()
+        type = vector_type(ELEMENT[cell.dtype], self.lanes)
+        return Value(cell.dtype, self.unless_negative(shifted, lambda: load().ref, type), self.lanes)
+
+    def shifted_runs(self, index: Expr) -> list[Checked]:
+        """The checks in a flat index on a run of lanes that starts where data says, as in `x[start[i] + j]`."""
+        if self.lanes == 1 or index in self.known:
+            return []
+        if isinstance(index, Binary):
+            return self.shifted_runs(index.left) + self.shifted_runs(index.right)
+        if isinstance(index, Checked) and index.from_end:
+            given = self.index(index.value)
+            return [index] if given.offsets and not given.spread else []
+        return []
+
+    def unless_negative(self, checks: Sequence[Checked], access: Callable[[], str | None], type: str = "") -> str:
+        """Emit an access twice: lane by lane in case an index counts from the end, and as a run in case none does."""
+        unusual = FALSE
+        for check in checks:
+            negative = self.indices.compare("lt", self.index(check.value), literal_index(0))
+            unusual = self.ops.op("or", unusual, self.ops.any(self.in_running_lanes(negative)))
+
+        def arm(as_runs: Sequence[Checked]) -> str | None:
+            with self.under(self.mask):
+                for check in as_runs:
+                    self.known[check] = self._checked(replace(check, from_end=False))
+                return access()
+
+        return self.function.choose(unusual.ref, lambda: arm(()), lambda: arm(checks), type, False)
 
     def _address(self, cell: Expr) -> Index:
         assert isinstance(cell, Load)

@@ -179,15 +179,31 @@ class Operators(Instructions):
         if not self.target.is_x86:
             name = f"fpto{'s' if dtype.kind == 'int' else 'u'}i.sat.{Value(dtype, '', value.lanes).suffix}"
             return self.pure_call(f"{name}.{value.suffix}", dtype, value.lanes, value)
-        # LLVM would convert an x86 vector lane by lane.
-        wide = INT32 if dtype.bits < 32 else dtype
-        result = self.convert("fptosi" if wide.kind == "int" else "fptoui", value, wide)
-        for outside, limit in (
-            (self.test("fcmp oge", value, float(dtype.highest + 1)), dtype.highest),
-            (self.test("fcmp ole", value, float(dtype.lowest)), dtype.lowest),
-            (self.test("fcmp uno", value, 0.0), 0),
-        ):
-            result = self.select(outside, constant(limit, wide), result)
+        if value.lanes > 1 or dtype.kind != "int" or dtype.bits < 32:
+            return self._clamp_and_convert(value, dtype)
+        outside = self.test("fcmp uge", self.elementwise("fabs", value), float(dtype.highest + 1))
+        ref = self.function.choose(
+            outside.ref,
+            lambda: self._clamp_and_convert(value, dtype).ref,
+            lambda: self.convert("fptosi", value, dtype).ref,
+            ELEMENT[dtype],
+            False,
+        )
+        return Value(dtype, ref)
+
+    def _clamp_and_convert(self, value: Value, dtype: DType) -> Value:
+        """LLVM would saturate an x86 vector lane by lane."""
+        wide, lowest = INT32 if dtype.bits < 32 else dtype, constant(float(dtype.lowest), value.dtype)
+        clamped = self.select(self.test("fcmp ogt", value, lowest), value, lowest)
+        if dtype.bits < 32:
+            highest = constant(float(dtype.highest), value.dtype)
+            clamped = self.select(self.test("fcmp olt", clamped, highest), clamped, highest)
+        result = self.convert("fptosi" if wide.kind == "int" else "fptoui", clamped, wide)
+        if dtype.bits >= 32:  # The highest may be no float.
+            too_high = self.test("fcmp oge", value, float(dtype.highest + 1))
+            result = self.select(too_high, constant(dtype.highest, wide), result)
+        if dtype.kind == "int":
+            result = self.select(self.test("fcmp uno", value, 0.0), constant(0, wide), result)
         return self.convert("trunc", result, dtype)
 
     # Tables

@@ -91,6 +91,8 @@ class StatementEmitter(ExpressionEmitter):
             case Store(buffer, (index,), value):
                 cells = self.value(value)
                 self.memory.store(self.storages[buffer], self.index(index), cells, self.mask, stmt.streaming)
+            case Reduce() if shifted := self.shifted_runs(stmt.cells[0].indices[0]):
+                self.unless_negative(shifted, lambda: reductions.reduce(self, stmt))
             case Reduce():
                 reductions.reduce(self, stmt)
             case For():

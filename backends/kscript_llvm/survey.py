@@ -2,10 +2,25 @@
 
 from collections.abc import Iterator
 
-from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Const, Expr, For, LoopKind, Reduce, Stmt, Store, While
-from kscript.ir.traverse import bodies, find, read_buffers
+from kscript.ir.nodes import (
+    Allocate,
+    Binary,
+    Body,
+    Buffer,
+    Checked,
+    Const,
+    Expr,
+    For,
+    LoopKind,
+    Reduce,
+    Stmt,
+    Store,
+    While,
+)
+from kscript.ir.traverse import all_expressions, bodies, find, read_buffers
 
 _UNKNOWN_TRIPS = 256
+_SCATTER_WEIGHT = 16  # it runs over the data, and the vector loops beside it over a table
 _LEAST_HOT_RUNS = 128  # of a statement; fewer are never worth the optimiser's time
 
 
@@ -35,7 +50,8 @@ def _writes(body: Body, runs: int, in_vector: bool) -> Iterator[tuple[int, bool]
     """For each write, a guess at how often it runs and whether it is vector code."""
     for stmt in body:
         if isinstance(stmt, (Store, Reduce)):
-            yield runs, in_vector
+            is_scatter = any(isinstance(expr, Checked) for expr in all_expressions([stmt]))
+            yield runs * (_SCATTER_WEIGHT if is_scatter else 1), in_vector
         elif isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED:
             yield from _writes(stmt.body, runs * _trips(stmt.stop), True)
         else:

@@ -32,10 +32,13 @@ def free_loops(first: Access, second: Access, depth: int) -> tuple[Var, ...] | N
 
     The loops above `depth` are taken to be equal.
     """
-    if any((left - right).constant for left, right in zip(first.indices, second.indices, strict=True) if left.is_fixed):
-        return None
-    shared = first.path[depth : shared_depth([first.path, second.path])]
-    free = [level.var for level in shared if level.index is None]
+    shared = first.path[: shared_depth([first.path, second.path])]
+    equal = set(variables_of(shared[:depth]))
+    for left, right in zip(first.indices, second.indices, strict=True):
+        if (left - right).constant and not left.has_data:
+            if all(var.role != "index" or var in equal for var in left.variables):
+                return None
+    free = [level.var for level in shared[depth:] if level.index is None]
     same = {left.factor for left, right in zip(first.indices, second.indices, strict=True) if left == right}
     free = [var for var in free if var not in same]
     for one, other in [(first, second), (second, first)][: 1 + (first is not second)]:

@@ -71,7 +71,8 @@ def inline_producers(plan: Planner, most_operations: int = _RECOMPUTED_OPERATION
 def independent_first(plan: Planner, nest: Nest) -> bool:
     """Move the independent loops of the chain outside the others. Returns whether that changed anything."""
     order = sorted(nest.chain, key=lambda loop: not nest.is_independent(loop))
-    return order != nest.chain and is_box(nest.chain) and plan.attempt("reorder", *names(order))
+    may_move = order != nest.chain and is_box(nest.chain) and not nest.scatters
+    return may_move and plan.attempt("reorder", *names(order))
 
 
 def _rows(nest: Nest) -> list[For]:

@@ -19,6 +19,7 @@ _UNROLLED_OPERATIONS = 120
 _LIGHT_OPERATIONS = 4
 _ROWS_PER_TASK = 16
 _SCALAR_COPIES = 4
+_SHORTEST_STREAM = 4096  # bytes
 
 
 def by_stride(nest: Nest, loops: Sequence[For]) -> list[For]:
@@ -114,18 +115,23 @@ def cost_across(nest: Nest, loop: For, is_fused: bool = False) -> float:
 
 def _outgrows_cache(plan: Planner, function: Function) -> bool:
     sizes = (product([to_poly(n) for n in buffer.shape]) * buffer.dtype.bytes for buffer in function.arguments)
-    return plan.at_least(sum(sizes, Poly.of(0)), plan.target.cache_bytes[-1], usually=False)
+    return plan.at_least(sum(sizes, Poly.of(0)), plan.target.cache_bytes[-1] * 3 // 2, usually=False)
 
 
-def stream_outputs(plan: Planner, nest: Nest, vector: For) -> None:
-    """Write past the cache where the arrays are too large for it, and nothing reads the results again."""
+def stream_outputs(plan: Planner, nest: Nest, vector: For, run: Poly) -> None:
+    """Write past the cache where the arrays are too large for it, and nothing reads the results again.
+
+    Each `run` of elements has to be long, because the lines at its ends are written the ordinary way.
+    """
     uses = uses_by_buffer(hoist_inits(nest.function))
     for store in nest.arrays:
         touch, block = store.touch, store.site.block
         is_final = touch.writes and touch.buffer in nest.function.arguments and len(uses[touch.buffer]) == 1
         is_dense = step(store, vector.var) == 1 and touch.place.certain and not touch.place.conditions
         if is_final and is_dense and not touch.reads and outputs(nest.function, block) == [touch.buffer]:
-            if plan.knob(f"{block.name}.stream", _outgrows_cache(plan, nest.function), (0, 1)):
+            is_large = _outgrows_cache(plan, nest.function)
+            pays = is_large and plan.at_least(run * touch.buffer.dtype.bytes, _SHORTEST_STREAM)
+            if plan.knob(f"{block.name}.stream", pays, (0, 1)):
                 plan.sch.stream(block.name)
 
 
@@ -191,7 +197,7 @@ def run_across(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, thr
             tasks[-1] = sch.split(tasks[-1], _ROWS_PER_TASK)[0]
     if _gains_from_lanes(nest, vector):
         sch.vectorize(lanes)
-        stream_outputs(plan, nest, vector)
+        stream_outputs(plan, nest, vector, volume(flat))
     else:
         unroll_scalars(plan, nest, lanes)
     if threads:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from kscript.analysis.rewrite import loops_in
 from kscript.auto.lanes import (
     best_lanes,
     by_stride,
@@ -17,8 +16,7 @@ from kscript.auto.patterns import (
     SCATTERED,
 )
 from kscript.auto.planner import Planner
-from kscript.ir.nodes import For, While
-from kscript.ir.traverse import find
+from kscript.ir.nodes import For
 
 _TRANSPOSE_BLOCK = 64
 
@@ -38,9 +36,7 @@ def _transpose(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, cro
 
 def schedule_map(plan: Planner, nest: Nest, loops: list[For], threads: bool) -> None:
     order = by_stride(nest, loops)
-    own = [loop for site in nest.sites for loop in loops_in(site.block.body)]
-    if own and not any(find(While, site.block.body) for site in nest.sites):
-        # Loops over data inside a block differ in length from one iteration to the next.
+    if nest.loops_over_data:
         if threads:
             plan.spread(names(loops))
         mark_loops(plan, tuple(site.block for site in nest.sites), False)

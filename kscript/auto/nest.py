@@ -13,8 +13,8 @@ from kscript.analysis.storage import sharing_depth
 from kscript.arith.convert import to_poly
 from kscript.arith.poly import Poly, product
 from kscript.auto.patterns import USUAL_EXTENT, lane_cost, operations
-from kscript.ir.nodes import For, Function, Var
-from kscript.ir.traverse import variables
+from kscript.ir.nodes import For, Function, Var, While
+from kscript.ir.traverse import find, variables
 
 
 def extent_of(loop: For) -> Poly:
@@ -80,6 +80,18 @@ class Nest:
     def is_independent(self, loop: For) -> bool:
         """Whether the loop could stand anywhere in the nest, and run in parallel there."""
         return not self.reduces(loop) and not self.is_ordered(loop)
+
+    @property
+    def scatters(self) -> bool:
+        """Whether the outermost loop reduces into cells that data picks, as in a histogram."""
+        updates = (access for access in self.arrays if access.touch.update)
+        return any(index.has_data for update in updates for index in update.indices) and self.reduces(self.loop)
+
+    @property
+    def loops_over_data(self) -> bool:
+        """Whether a block has a counted loop of its own, whose length differs from one iteration to the next."""
+        inside = [stmt for site in self.sites for stmt in site.block.body]
+        return bool(loops_in(inside)) and not find(While, inside)
 
     def loops_of(self, site: Site) -> list[For]:
         return [self.loops[level.var] for level in site.path[self.depth :] if level.index is None]

@@ -35,10 +35,11 @@ def stage(plan: Planner, way: Contraction, block: str, read: Access, loop: str) 
     plan.sch.vectorize(order[-1])
 
 
-def _panel_layout(read: Access, column: int, reducing: list[For], width: int) -> str:
+def _panel_layout(read: Access, column: int, reducing: list[For], width: int | None) -> str:
     depths = [n for loop in reducing for n, index in enumerate(read.indices) if index.factor is loop.var]
     rest = [n for n in range(len(read.indices)) if n != column and n not in depths]
-    places = [*(f"i{n}" for n in rest), f"i{column} // {width}", *(f"i{n}" for n in depths), f"i{column} % {width}"]
+    panel, lane = ([f"i{column} // {width}"], f"i{column} % {width}") if width else ([], f"i{column}")
+    places = [*(f"i{n}" for n in rest), *panel, *(f"i{n}" for n in depths), lane]
     return f"lambda {', '.join(f'i{n}' for n in range(len(read.indices)))}: [{', '.join(places)}]"
 
 
@@ -49,7 +50,9 @@ def pack(
     sch = plan.sch
     copy = _copy_of(plan, way, block, read, way.columns, "local" if loop else "global")
     column = next(n for n, index in enumerate(read.indices) if index.factor is way.columns.var)
-    sch.transform_layout(copy, copy, _panel_layout(read, column, way.reducing, width))
+    if not plan.attempt("transform_layout", copy, copy, _panel_layout(read, column, way.reducing, width)):
+        # Padding would hide an operand that is too narrow, where only the call knows its size.
+        sch.transform_layout(copy, copy, _panel_layout(read, column, way.reducing, None))
     if loop:
         sch.compute_at(copy, loop, True)
     nest = _own_nest(plan, copy, block)

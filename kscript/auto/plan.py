@@ -91,7 +91,9 @@ def size_class(function: Function, target: Target, sizes: Mapping[Var, int]) -> 
     """Sizes that are left out count as large."""
     tiny = () if target.is_gpu else tuple((size.name, value) for size, value in tiny_sizes(function, sizes).items())
     has_sizes = any(variables(*buffer.shape) for buffer in function.arguments)
-    return SizeClass(_plan(function, target, tiny, answers_for(sizes)), tiny if has_sizes and not target.is_gpu else None)
+    return SizeClass(
+        _plan(function, target, tiny, answers_for(sizes)), tiny if has_sizes and not target.is_gpu else None
+    )
 
 
 def size_classes(function: Function, target: Target) -> list[SizeClass]:

@@ -7,10 +7,10 @@ from kscript.analysis.accesses import accesses
 from kscript.analysis.inits import reduction_loops
 from kscript.analysis.sites import sites
 from kscript.arith.convert import to_poly
-from kscript.arith.poly import product
-from kscript.auto.lanes import by_stride, flat_suffix, is_worth_threads, unroll_scalars
+from kscript.arith.poly import Poly, product
+from kscript.auto.lanes import by_stride, flat_suffix, is_worth_threads, unroll_inside, unroll_scalars
 from kscript.auto.nest import Nest, extent_of, is_box, names, volume
-from kscript.auto.patterns import mentions
+from kscript.auto.patterns import SCATTERED, mentions
 from kscript.auto.planner import ENOUGH_TASKS, TASK_OPERATIONS, Planner
 from kscript.ir.nodes import For
 from kscript.schedule.caches import total_type
@@ -55,14 +55,16 @@ def _reducing_blocks(nest: Nest, loop: For) -> list[str]:
 
 def _scatter(plan: Planner, nest: Nest, threads: bool) -> None:
     """A histogram: each task fills a table of its own, if the tables are small beside the input."""
-    tables = {access.touch.buffer for access in nest.accesses if access.touch.update}
-    cells = product([to_poly(length) for table in tables for length in table.shape])
-    if threads and plan.at_least(volume(nest.chain) - cells * (4 * ENOUGH_TASKS), LONG):
+    tables = {access.touch.buffer: None for access in nest.arrays if access.touch.update}
+    cells = sum((product([to_poly(length) for length in table.shape]) for table in tables), Poly.of(0))
+    updates = volume(nest.chain if is_box(nest.chain) else nest.chain[:1])
+    if threads and plan.at_least(updates - cells * (4 * ENOUGH_TASKS), LONG):
         with plan.all_or_nothing():
             parts, within = plan.sch.split(nest.loop.name, [ENOUGH_TASKS, None])
             plan.sch.rfactor(parts, 0)
             plan.sch.parallel(parts)
-            unroll_scalars(plan, nest, within if len(nest.chain) == 1 else nest.chain[-1].name)
+            if not nest.is_independent(nest.chain[-1]):
+                unroll_scalars(plan, nest, within if len(nest.chain) == 1 else nest.chain[-1].name)
             _finish_totals(plan, _reducing_blocks(nest, nest.loop))
 
 
@@ -87,22 +89,29 @@ def reduce_along(plan: Planner, nest: Nest, threads: bool) -> str | None:
     """Schedule a nest whose outermost loop reduces. Returns a loop whose inside is still to be scheduled."""
     loops = list(takewhile(nest.reduces, nest.chain))
     updates = [access for access in nest.arrays if access.touch.update]
-    if any(mentions(update, loop.var) for update in updates for loop in loops):
+    if nest.scatters or any(mentions(update, loop.var) for update in updates for loop in loops):
         _scatter(plan, nest, threads)
         return None
-    is_innermost = len(loops) == len(nest.chain) and not nest.children
+    if not is_box(loops):
+        loops = loops[:1]
+    inner = [loop for loop in nest.loops.values() if loop not in loops]
+    is_innermost = all(extent_of(loop).constant in range(SCATTERED) for loop in inner) and not nest.loops_over_data
+    if inner and is_innermost:
+        unroll_inside(plan, nest, loops)
     order = by_stride(nest, loops)
     if order != loops:
         plan.sch.reorder(*names(order))
-    flat = flat_suffix(nest, order) if is_innermost else order[-1:]
+    flat = order[-1:] if inner else flat_suffix(nest, order)
     remaining = [*names(order[: -len(flat)]), plan.sch.fuse(*names(flat)) if flat[1:] else flat[0].name]
     per_step, threads = nest.work(loops), threads and is_worth_threads(nest)
     enough = max(8 * LONG // max(per_step, 8), 2) if threads else LONG
-    if (threads or sums_floats(nest)) and is_box(loops) and _reducing_blocks(nest, nest.loop):
+    if threads and any(not is_box([*loops, loop]) for loop in inner):  # The other side of a triangle is as long.
+        enough = min(enough, _BLOCK_ROWS)
+    if (threads or sums_floats(nest)) and _reducing_blocks(nest, nest.loop):
         if plan.at_least(volume(loops), enough, threads):
             with plan.all_or_nothing():
                 remaining = _in_blocks(plan, nest, remaining, per_step, threads)
-    if not is_innermost:
+    if inner and not is_innermost:
         return remaining[-1]
     if not plan.unroll_if_short(remaining[-1], 3):
         plan.attempt("vectorize", remaining[-1])

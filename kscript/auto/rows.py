@@ -80,7 +80,7 @@ def _cost_along(nest: Nest, rows: Sequence[For]) -> float:
 
 
 def _suits_across(nest: Nest, rows: list[For], inner: list[For], vector: For) -> bool:
-    if any(vector.var in variables(loop.start, loop.stop) for loop in inner):
+    if nest.loops_over_data or any(vector.var in variables(loop.start, loop.stop) for loop in inner):
         return False
     is_heavy = nest.work(nest.loops.values()) > _HEAVY_OPERATIONS
     if all(map(nest.is_ordered, inner)) and not is_heavy:

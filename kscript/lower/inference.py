@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from kscript.arith.convert import to_expr, to_poly
 from kscript.arith.poly import Poly, ceil_div
-from kscript.ir.build import ZERO
-from kscript.ir.nodes import Binary, Body, Buffer, Compare, Const, For, If, LoopKind, Reduce, Stmt, Var
-from kscript.ir.traverse import bound_inside
+from kscript.ir.build import ONE, ZERO
+from kscript.ir.nodes import Binary, Body, Buffer, Compare, Const, For, If, LoopKind, Reduce, Select, Stmt, Var
+from kscript.ir.traverse import bound_inside, substitute
 from kscript.lower.costs import instructions
 from kscript.lower.flatten import offset_of, step_of
 from kscript.lower.guards import guard_of
@@ -35,7 +35,7 @@ def infer_kinds(body: Body, scope: Scope, target: Target) -> Body:
             return loop
         division = row_division(loop, scope)
         if loop.kind is LoopKind.PARALLEL:
-            if (division or _suits_vectors(loop, scope)) and (chunks := _in_chunks(loop, scope, target)):
+            if (division or _pivots(loop, scope) == set()) and (chunks := _in_chunks(loop, scope, target)):
                 return replace(chunks[0], body=(infer(chunks[1], scope.inside(chunks[0])),))
             return loop
         if division:
@@ -45,8 +45,9 @@ def infer_kinds(body: Body, scope: Scope, target: Target) -> Body:
         return infer_plain(loop, scope)
 
     def infer_plain(loop: For, scope: Scope) -> For:
-        if loop.kind is LoopKind.SERIAL and _suits_vectors(loop, scope):
-            return replace(loop, kind=LoopKind.VECTORIZED)
+        if loop.kind is LoopKind.SERIAL and (pivots := _pivots(loop, scope)) is not None and len(pivots) < 2:
+            vector = replace(loop, kind=LoopKind.VECTORIZED)
+            return _around(vector, *pivots) if pivots else vector
         if loop.kind is LoopKind.SERIAL and _suits_unrolling(loop, scope, target, small):
             return replace(loop, kind=LoopKind.UNROLLED)
         return loop
@@ -67,12 +68,13 @@ def _suits_unrolling(loop: For, scope: Scope, target: Target, small: set[Buffer]
     return not has_rows or any(use.cell.buffer in small or step_of(use.cell, loop.var, inner) == 1 for use in moved)
 
 
-def _suits_vectors(loop: For, scope: Scope) -> bool:
+def _pivots(loop: For, scope: Scope) -> set[Poly] | None:
+    """None unless the loop suits vectors. Then the iterations that may write a cell which all the others read."""
     trips = extent_of(loop)
     if scope.vector_loop or (trips is not None and trips < _LEAST_LANES):
-        return False
+        return None
     if not is_regular(loop.body) or why_scalar(loop):
-        return False
+        return None
     private, inner = allocated(loop.body), scope.inside(loop)
     inner = inner.given(guard_of(loop.body, inner)[0])
     by_buffer: dict[Buffer, list[Use]] = {}
@@ -80,13 +82,16 @@ def _suits_vectors(loop: For, scope: Scope) -> bool:
         if use.cell.buffer not in private:
             by_buffer.setdefault(use.cell.buffer, []).append(use)
             if step_of(use.cell, loop.var, inner) not in (0, 1, -1):
-                return False
+                return None
+    found: set[Poly] = set()
     for group in by_buffer.values():
         if not any(use.writes for use in group) or _keep_apart(group, loop, inner):
             continue
-        if not _only_reduce(group, loop) or (trips is not None and trips < _LEAST_REDUCED_LANES):
-            return False
-    return True
+        if (pivots := _fixed_reads(group, loop, inner)) is not None:
+            found |= pivots
+        elif not _only_reduce(group, loop) or (trips is not None and trips < _LEAST_REDUCED_LANES):
+            return None
+    return found
 
 
 def _keep_apart(group: list[Use], loop: For, scope: Scope) -> bool:
@@ -98,6 +103,35 @@ def _keep_apart(group: list[Use], loop: For, scope: Scope) -> bool:
         if not others and form and form[0].constant and first.variables.isdisjoint(inner):
             return not any(isinstance(use.stmt, Reduce) and use.stmt.atomic for use in group)
     return False
+
+
+def _fixed_reads(group: list[Use], loop: For, scope: Scope) -> set[Poly] | None:
+    """The pivots, if the iterations keep apart along the last axis but for reads that stay put, as in elimination."""
+    moving = [use for use in group if use.writes or loop.var in use.variables]
+    ends = [scope.exact(use.cell.indices[-1]) if use.cell.indices else None for use in group]
+    offsets = {end and end - Poly.of(loop.var) for use, end in zip(group, ends, strict=True) if use in moving}
+    if (
+        None in ends
+        or len(offsets) > 1
+        or scope.gap(loop.stop, loop.start) is None
+        or (offset := offsets.pop()) is None
+    ):
+        return None
+    pivots = {end - offset for use, end in zip(group, ends, strict=True) if end and use not in moving}
+    changing = {loop.var, *bound_inside(loop.body)}
+    if not _keep_apart(moving, loop, scope) or any(each.variables & changing for each in (offset, *pivots)):
+        return None
+    position = Poly.of(loop.var)
+    return {each for each in pivots if not (scope.proves(position - each - 1) or scope.proves(each - position - 1))}
+
+
+def _around(loop: For, pivot: Poly) -> For:
+    """Three runs of the loop: before the pivot, for the pivot alone, and after it."""
+    run, cut = Var(f"{loop.name}_run"), Var(f"{loop.name}_pivot")
+    start = Select(Compare("eq", run, ZERO), loop.start, Binary("max", Binary("sub", cut, ONE), loop.start))
+    stop = Select(Compare("eq", run, Const(2)), loop.stop, Binary("min", cut, loop.stop))
+    (inner,) = substitute((replace(loop, start=start, stop=stop),), {cut: to_expr(pivot + Poly.of(run))})
+    return For(run, ZERO, Const(3), (inner,))
 
 
 def _only_reduce(group: list[Use], loop: For) -> bool:

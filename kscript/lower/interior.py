@@ -13,6 +13,8 @@ from kscript.ir.traverse import bodies, expressions, subexpressions
 from kscript.lower.queries import allocated, bound_by, uses
 from kscript.lower.scopes import Scope
 
+_LEAST_PERIODS = 8  # of the border that wraps, in a constant length
+
 
 @dataclass(frozen=True, slots=True)
 class Usual:
@@ -25,8 +27,25 @@ class Usual:
 def usual_facts(stmt: Stmt, scope: Scope) -> Iterator[Usual]:
     """Those of the statement's own expressions."""
     for expr in () if isinstance(stmt, For) else subexpressions(*expressions(stmt)):
-        if isinstance(expr, (Compare, Binary, Call)) and (usual := _usual(expr, scope)):
+        if isinstance(expr, Binary) and expr.op == "mod":
+            value, length = scope.exact(expr.left), scope.exact(expr.right)
+            if value and length and length.terms and (rest := wrapped_index(value, length, scope)):
+                yield from (Usual(rest, is_clamp=True), Usual(length - 1 - rest, is_clamp=True))
+        elif isinstance(expr, (Compare, Binary, Call)) and (usual := _usual(expr, scope)):
             yield usual
+
+
+def wrapped_index(value: Poly, length: Poly, scope: Scope) -> Poly | None:
+    """What `value % length` is, if it wraps around only near the ends of its loops, as on a periodic grid."""
+    loops = {loop.var for loop in scope.loops}
+    period = length.constant
+    rest = value - (value.offset + period // 2) // period * period if period else value.divide(length)[1]
+    high = scope.context.upper(rest, loops)
+    if high is None or not length.is_fixed or rest.variables.isdisjoint(loops):
+        return None
+    if period is None:
+        return rest if (high - length).variables.isdisjoint(length.variables) else None
+    return rest if high.constant is not None and _LEAST_PERIODS * abs(high.constant - period) < period else None
 
 
 def _usual(expr: Expr, scope: Scope) -> Usual | None:

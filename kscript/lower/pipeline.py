@@ -1,5 +1,7 @@
 """The passes for a CPU, in their order."""
 
+from dataclasses import replace
+
 from kscript.ir.limits import deep_recursion
 from kscript.ir.nodes import Buffer, For, Function, LoopKind
 from kscript.ir.program import Program
@@ -11,8 +13,10 @@ from kscript.lower.costs import with_work
 from kscript.lower.frame import Frame
 from kscript.lower.guards import hoist_guards
 from kscript.lower.inference import infer_kinds
+from kscript.lower.interleave import interleave_stores
 from kscript.lower.kinds import settle_kinds, shape_loops, why_scalar
 from kscript.lower.memory import lay_out_temporaries, place_temporaries
+from kscript.lower.narrow import narrow_integers
 from kscript.lower.overcompute import overcompute
 from kscript.lower.positions import narrow_positions
 from kscript.lower.privates import bind_scalars, give_lanes
@@ -37,7 +41,7 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
         body = hoist_guards(merge_branches(body), scope)
         body = hoist_checks(settle_kinds(body), scope)
         body = infer_kinds(body, scope, target)
-        body = shape_loops(body, scope, target)
+        body = shape_loops(narrow_integers(body), scope, target)
         body = with_work(body, scope, target)
         body = narrow_positions(body, scope)
         body = keep_totals_in_registers(body, scope, target)
@@ -47,7 +51,8 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
         body = load_eagerly(body, scope)
         body = vectorize(body, scope, target, may_alias)
         body = give_lanes(bind_scalars(bind_digits(body)))
-        return frame.program(place_temporaries(body, scope))
+        program = frame.program(place_temporaries(body, scope))
+        return replace(program, body=interleave_stores(program.body))
 
 
 def scalar_loops(function: Function) -> dict[str, str]:

@@ -10,6 +10,7 @@ from kscript.ir.nodes import Binary, For, Var
 from kscript.ir.traverse import bound_inside, substitute
 from kscript.lower.flatten import offset_of
 from kscript.lower.guards import guard_of, hoist_guards, trim, under
+from kscript.lower.interior import wrapped_index
 from kscript.lower.queries import extent_of, jumps, uses
 from kscript.lower.scopes import Scope
 from kscript.lower.simplify import simplify
@@ -40,6 +41,8 @@ def _is_row_division(atom: Atom, loop: For, scope: Scope) -> bool:
     value, length = atom.args
     form = value.linear_in(loop.var)
     if form is None or form[0] != 1 or loop.var in length.variables or scope.exact(to_expr(Poly.of(atom))) is None:
+        return False
+    if wrapped_index(value, length, scope):
         return False
     if length.constant is None:
         return scope.proves(length - 1)

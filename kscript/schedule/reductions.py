@@ -113,9 +113,12 @@ def _reopened(site: Site, loop: For) -> tuple[Block, Axis]:
         tied = feeding(site.path, (site.bindings[axis.var] for axis in fed))
     if any(axis.kind != "R" for axis in fed):
         raise Unproved(f'it also picks the cell that block "{block.name}" reduces into')
-    kept = [axis for axis in block.axes if axis not in fed]
-    if any(variables(axis.start, axis.stop) & {each.var for each in fed} for axis in kept):
-        raise Unproved("the range of another reduction loop depends on it")
+    kept: list[Axis] = []
+    ragged: list[Axis] = []  # whose ranges depend on the loop, as in a triangle
+    for axis in (axis for axis in block.axes if axis not in fed):
+        (ragged if variables(axis.start, axis.stop) & {each.var for each in (*fed, *ragged)} else kept).append(axis)
+    if any(axis.kind != "R" for axis in ragged):
+        raise Unproved("the range of a loop that picks the cell depends on it")
     values: dict[Var, Expr] = {}
     axes: dict[Var, Axis] = {}
     conditions = []
@@ -132,7 +135,9 @@ def _reopened(site: Site, loop: For) -> tuple[Block, Axis]:
             values.update({part: over_axes(site, value, values) for part, value in parts.items()})
     guard = [condition for condition in block.guard if tied.isdisjoint(variables(condition))]
     conditions += [over_axes(site, condition, values) for condition in block.guard if condition not in guard]
-    body = substitute(block.body, {axis.var: over_axes(site, axis.binding, values) for axis in fed})
+    reopened = {axis.var: over_axes(site, axis.binding, values) for axis in fed}
+    body, rebound = substitute(block.body, reopened), substitution(reopened)
+    ragged = [replace(axis, start=rebound(axis.start), stop=rebound(axis.stop)) for axis in ragged]
     axes[loop.var] = replace(axes[loop.var], kind="S")
     if any(
         var.role == "index" and var not in {a.var for a in kept}
@@ -140,7 +145,8 @@ def _reopened(site: Site, loop: For) -> tuple[Block, Axis]:
     ):
         raise Unproved("its range depends on another reduction loop")
     body = (If(all_of(conditions), body),) if conditions else body
-    return replace(block, axes=(*kept, *axes.values()), body=body, init=(), guard=tuple(guard)), axes[loop.var]
+    opened = replace(block, axes=(*kept, *axes.values(), *ragged), body=body, init=(), guard=tuple(guard))
+    return opened, axes[loop.var]
 
 
 def _updates(kernel: Function, site: Site) -> list[Access]:
@@ -248,7 +254,7 @@ def _factor(kernel: Function, block: Block, loop: For, position: int) -> tuple[F
         partial = replace(partial, init=partials.clear(updates, index))
         total = Block(block.name, (*spatial, combining), partials.combine(updates, index), block.init, span=block.span)
         kernel = replace_blocks(kernel, {block: partial})
-    elif not (depth or spatial or block.init) and len(partials.buffers) == 1:
+    elif not (depth or block.init) and len(partials.buffers) == 1:
         # A scatter, such as a histogram: each partial result is a whole copy.
         (target,) = partials.buffers
         axes = [Axis(var := Var(f"v{n}"), ZERO, length, var) for n, length in enumerate(target.shape)]
@@ -257,6 +263,7 @@ def _factor(kernel: Function, block: Block, loop: For, position: int) -> tuple[F
         total = Block(block.name, (combining, *axes), partials.combine(every, index), span=block.span)
         kernel = replace_blocks(kernel, {block: partial})
         kernel = insert_before(kernel, site, depth, nest_following(clear, site, depth, {}), [name])
+        spatial = []
     else:
         raise Unproved(f'the cell that block "{block.name}" updates changes during the reduction', uses[0].touch.span)
     nest = nest_following(total, site, depth, same_axes(spatial))

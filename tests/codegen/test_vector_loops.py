@@ -82,6 +82,24 @@ def f(x: ks.float32[N], y: ks.int8[N], floats: ks.float32[2], ints: ks.int64[3])
             best, place = x[i], i
     floats[0], floats[1], ints[0], ints[1] = total, top, bits, place
 """,
+    "periodic": """
+def f(x: ks.float32[N], out: ks.float32[N]):
+    for i in ks.vectorized(N):
+        out[i] = x[(i + 1) % N] - 2 * x[(i - 3 + N) % N]
+""",
+    "shifted by data": """
+def f(x: ks.float32[N + 8], by: ks.int32[3], out: ks.float32[N + 8], sums: ks.float32[N + 8]):
+    for i in ks.vectorized(N):
+        out[i] = x[i + by[0]] if i >= by[2] else x[by[2] - i]
+        sums[i + by[1]] += x[i]
+""",
+    "channels": """
+def f(x: ks.uint8[N], rgb: ks.uint8[N, 3], some: ks.float32[N, 3]):
+    for i in ks.vectorized(N):
+        for c in ks.unroll(3):
+            rgb[i, 2 - c] = x[i] + c
+        some[i, 0], some[i, 2] = i, x[i]
+""",
     "histogram": """
 def f(x: ks.int32[N], counts: ks.int64[9]):
     for i in ks.vectorized(N):
@@ -153,6 +171,17 @@ def test_in_place_iterations_run_once():
     x = np.arange(101, dtype=np.uint8)
     ks.Schedule(double).build()(x, x)
     np.testing.assert_array_equal(x, 2 * np.arange(101))
+
+
+@pytest.mark.parametrize("pivot", ["k", "k + 1", "0"])
+def test_an_unmarked_loop_is_vectorized_around_the_cell_that_all_iterations_read(pivot):
+    kernel = parse(f"""
+def f(D: ks.int32[N, N]):
+    for k, i in ks.grid(N - 1, N):
+        for j in range(1, N):
+            D[i, j] = D[i, j] - D[i, {pivot}] + 3 * D[k, j]
+""")
+    assert "ks.vectorized" in agrees(kernel, lengths(1, 2, 9, 35)).source("lowered")
 
 
 def test_streaming_stores_at_any_alignment():
