@@ -1,7 +1,7 @@
 """Runs the onnx package's node tests through `kscript.onnx.backend`.
 
-python tests/onnx/node_cases.py            # all of them: the count, and each that is refused or wrong
-python tests/onnx/node_cases.py 'conv*'    # those whose names match
+python tests/models/node_cases.py            # all of them: the count, and each that is refused or wrong
+python tests/models/node_cases.py 'conv*'    # those whose names match
 """
 
 import sys
