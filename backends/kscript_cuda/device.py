@@ -9,6 +9,11 @@ from kscript.errors import DeviceError, Span
 from kscript.runtime.device import Device
 from kscript.target import Target
 
+MAP_BYTES = 128
+# A tensor map must be at a multiple of 64, and Hopper's parameters start at 0x210. If the map itself asked for that
+# alignment, ptxas would put a gap before it that a packed buffer of parameters knows nothing of.
+MAP_PADDING = 48
+
 Extents: TypeAlias = tuple[int, int, int]
 Launcher: TypeAlias = Callable[[Extents, Extents, bytes, int, object], None]
 """Takes the grid, the block, the packed parameters, the bytes of shared memory and what `begin` gave."""
@@ -49,7 +54,7 @@ class Gpu(Device):
 
     @abstractmethod
     def tensor_map(self, address: int, matrix: Matrix) -> bytes:
-        """The 128 bytes that describe it to a kernel."""
+        """The `MAP_BYTES` that describe it to a kernel."""
 
     def label(self, address: int, name: str) -> None:
         """Say what an allocation holds, for the messages of a device that checks accesses."""

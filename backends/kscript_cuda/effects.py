@@ -37,6 +37,7 @@ def _copy_async(emitter: ExpressionEmitter, effect: Effect) -> None:
 
 EMITTERS: dict[str, Emitter] = {
     "barrier": plain("bar.sync 0;"),
+    "seldom": plain("// seldom"),
     "shuffle": _shuffle,
     "copy_async": _copy_async,
     "commit_copies": plain("cp.async.commit_group;"),

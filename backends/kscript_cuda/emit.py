@@ -9,18 +9,19 @@ from pathlib import PurePath
 from kscript.errors import Span
 from kscript.ir.dtypes import BFLOAT16, BOOL, FLOAT32, INT32, INT64, UINT8
 from kscript.ir.launches import AXIS_LIMITS, THREAD_AXES, WIDEST_ACCESS, Launch, shared_bytes_of
-from kscript.ir.nodes import Allocate, Buffer, Call, Cast, Const, Effect, Expr, For, Let, Reduce, Stmt, Var
+from kscript.ir.nodes import Allocate, Binary, Buffer, Call, Cast, Const, Effect, Expr, For, Let, Reduce, Stmt, Var
 from kscript.ir.program import ArrayArgument, Program
 from kscript.ir.traverse import find, free_names
 from kscript.target import Target
 from kscript_cuda import effects, tensor_cores
+from kscript_cuda.device import MAP_BYTES, MAP_PADDING
 from kscript_cuda.remainder import remainder
 from kscript_llvm.abi import Fault, Module, Status
 from kscript_llvm.builder import FunctionBuilder, ModuleBuilder
 from kscript_llvm.indices import Operand, as_index, counter_index
 from kscript_llvm.memory import Storage
 from kscript_llvm.statements import StatementEmitter
-from kscript_llvm.values import ELEMENT, Value
+from kscript_llvm.values import ELEMENT, Value, constant
 
 _SHARED_ALIGNMENT = 1024  # a swizzled tile needs it
 _ALWAYS_FITS = 256  # threads in a block, however many registers each has
@@ -35,7 +36,7 @@ TensorMap = tuple[Buffer, tuple[int, ...]]  # an array, and the shape of the box
 class Entry:
     """A kernel takes `maps`, the address of the fault record, and `parameters`: buffers, then scalars by width.
 
-    Each of `maps` has the shape of its array.
+    Each of `maps` has the shape of its array. If there are any, padding comes first.
     """
 
     name: str
@@ -73,14 +74,15 @@ class DeviceModule:
             f'name: "{name}", unit: {self._unit}, type: !DISubroutineType(types: !{{}}), spFlags: DISPFlagDefinition'
         )
         scope = self._node(f"distinct !DISubprogram({about})")
-        types = [*["ptr byval([128 x i8]) align 64"] * len(maps), _GLOBAL, *map(self._parameter_type, entry.parameters)]
+        types = [f"ptr byval([{size} x i8]) align 16" for size in (MAP_PADDING, *[MAP_BYTES] * len(maps)) if maps]
+        types += [_GLOBAL, *map(self._parameter_type, entry.parameters)]
         attributes = f'convergent "no-jump-tables"="true" !dbg {scope}'
         function = self.builder.function(name, "void", types, attributes=attributes)
         notes = f'ptr {function.symbol}, !"kernel", i32 1'
         if prod(block) > _ALWAYS_FITS:  # Otherwise ptxas does better when it is not told.
             notes += f', !"maxntidx", i32 {prod(block)}, !"minctasm", i32 1'
         if maps:
-            notes += f', !"grid_constant", !{{{", ".join(f"i32 {n + 1}" for n in range(len(maps)))}}}'
+            notes += f', !"grid_constant", !{{{", ".join(f"i32 {n + 2}" for n in range(len(maps)))}}}'
         self._annotations.append(self._node(f"!{{{notes}}}"))
         _KernelEmitter(self, function, entry, scope).kernel(launch)
         return entry
@@ -149,11 +151,11 @@ class _KernelEmitter(StatementEmitter):
         self._module = module
         self._entry = entry
         self._scope = scope
+        self._maps = dict(zip(entry.maps, function.params[1:], strict=False))
+        self._record, *self._arguments = function.params[-len(entry.parameters) - 1 :]
 
     def kernel(self, launch: Launch) -> None:
-        for parameter, ref in zip(
-            self._entry.parameters, self.function.params[len(self._entry.maps) + 1 :], strict=True
-        ):
+        for parameter, ref in zip(self._entry.parameters, self._arguments, strict=True):
             if isinstance(parameter, Buffer):
                 self.storages[parameter] = Storage(self._generic(ref), parameter.dtype, 0)
             elif parameter.role == "size":
@@ -200,10 +202,12 @@ class _KernelEmitter(StatementEmitter):
     def allocate(self, allocation: Allocate) -> None:
         buffer = allocation.buffer
         if buffer not in self.storages:
-            size = _constant(buffer.shape[0]) * buffer.dtype.bytes
+            count = _constant(buffer.shape[0])
+            # With the type of the cells, since LLVM makes vectors of bytes that it then cannot select code for.
+            cells = f"[{count} x {'i8' if buffer.dtype is BOOL else ELEMENT[buffer.dtype]}]"
             # To LLVM a branch on an unwritten scalar would mean that anything may happen.
-            initial = "zeroinitializer" if size <= 8 else ""
-            pointer = self.function.alloca(f"[{size} x i8]", WIDEST_ACCESS, initial)
+            initial = "zeroinitializer" if count * buffer.dtype.bytes <= 8 else ""
+            pointer = self.function.alloca(cells, WIDEST_ACCESS, initial)
             self.storages[buffer] = Storage(pointer, buffer.dtype, len(self.storages) + 1)
         self.body(allocation.body)
 
@@ -216,7 +220,7 @@ class _KernelEmitter(StatementEmitter):
             self.function.location = self._module.location(span, self._scope)
         if isinstance(stmt, Effect):
             if stmt.name == "copy_tensor":
-                tensor_cores.copy_tensor(self, stmt, self.function.params[list(self._entry.maps).index(_map_key(stmt))])
+                tensor_cores.copy_tensor(self, stmt, self._maps[_map_key(stmt)])
             else:
                 effects.EMITTERS[stmt.name](self, stmt)
             self.memory.forget()
@@ -226,6 +230,9 @@ class _KernelEmitter(StatementEmitter):
     def _translate(self, expr: Expr) -> Operand:
         if isinstance(expr, Call) and expr.name == "fmod" and expr.dtype.bits > 16:
             return remainder(self.ops, *map(self.value, expr.args))
+        if isinstance(expr, Binary) and expr.op in ("shl", "shr") and expr.dtype.bits == 64:
+            if not isinstance(expr.right, Const):
+                return self._shift(expr)
         if (
             isinstance(expr, Cast)
             and (expr.value.dtype, expr.dtype) == (FLOAT32, BFLOAT16)
@@ -236,12 +243,20 @@ class _KernelEmitter(StatementEmitter):
             return Value(BFLOAT16, self.function.pure(rounding, single.ref))
         return super()._translate(expr)
 
+    def _shift(self, expr: Binary) -> Value:
+        """LLVM knows that PTX clamps the count, but forgets that it reads only 32 bits of it."""
+        value, count = self.value(expr.left), self.value(expr.right)
+        clamped = self.ops.convert("trunc", self.ops.elementwise("umin", count, constant(64, count.dtype)), INT32)
+        name = "shl.b64" if expr.op == "shl" else "shr.s64" if expr.dtype.kind == "int" else "shr.u64"
+        call = f'call i64 asm "{name} $0, $1, $2;", "=l,l,r"({value.typed}, {clamped.typed}) memory(none)'
+        return Value(expr.dtype, self.function.pure(call, value.ref, clamped.ref))
+
     def fail(self, fault: Fault | None, values: Sequence[Value]) -> None:
         """The first thread to fail fills the record. Its exit releases any barrier that waits for it."""
         assert fault is not None
         self._entry.can_fail = True
         function = self.function
-        record, status = self._generic(function.params[len(self._entry.maps)]), self._module.status_of(fault)
+        record, status = self._generic(self._record), self._module.status_of(fault)
         claim = function.value(f"cmpxchg ptr {record}, i64 0, i64 {status} monotonic monotonic")
         with function.when(function.value(f"extractvalue {{i64, i1}} {claim}, 1")):
             for number, value in enumerate(values, 1):

@@ -15,11 +15,10 @@ from kscript.errors import DeviceError, Span
 from kscript.runtime import dlpack
 from kscript.runtime.arguments import Array
 from kscript.target import Target
-from kscript_cuda.device import Gpu, Launcher, Matrix
+from kscript_cuda.device import MAP_BYTES, Gpu, Launcher, Matrix
 
 _USUAL_SHARED_BYTES = 48 << 10  # A kernel has to ask for more.
 _NO_TIMING = 2
-_MAP_BYTES = 128
 _UINT16, _NOT_INTERLEAVED, _SWIZZLE_128, _FETCH_128, _FILL_WITH_ZEROS = 1, 0, 3, 2, 0
 _SIMULATE = 'Without a GPU, the target "cuda-sim" runs the same code on the CPU.'
 
@@ -182,15 +181,15 @@ class HardwareGpu(Gpu):
 
     def tensor_map(self, address: int, matrix: Matrix) -> bytes:
         """The driver counts axes from the last, and leaves out that one's stride."""
-        rank, room = len(matrix.shape), ctypes.create_string_buffer(2 * _MAP_BYTES)
-        aligned = ctypes.addressof(room) + -ctypes.addressof(room) % _MAP_BYTES
+        rank, room = len(matrix.shape), ctypes.create_string_buffer(2 * MAP_BYTES)
+        aligned = ctypes.addressof(room) + -ctypes.addressof(room) % MAP_BYTES
         wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
         array = ctypes.c_void_p(address), wide(*matrix.shape[::-1]), wide(*matrix.byte_strides[-2::-1])
         boxes = narrow(*matrix.box[::-1]), narrow(*[1] * rank)
         options = _NOT_INTERLEAVED, _SWIZZLE_128, _FETCH_128, _FILL_WITH_ZEROS
         with self._active():
             self._call("cuTensorMapEncodeTiled", ctypes.c_void_p(aligned), _UINT16, rank, *array, *boxes, *options)
-        return ctypes.string_at(aligned, _MAP_BYTES)
+        return ctypes.string_at(aligned, MAP_BYTES)
 
     def begin(self, foreign_streams: Collection[int]) -> object:
         if foreign_streams:

@@ -19,7 +19,7 @@ from kscript.runtime.arguments import Array
 from kscript.runtime.faults import fault_error
 from kscript.runtime.interface import Binary
 from kscript.target import Target
-from kscript_cuda.device import Extents, Gpu, Matrix
+from kscript_cuda.device import MAP_BYTES, MAP_PADDING, Extents, Gpu, Matrix
 from kscript_cuda.formulas import decode, variable
 from kscript_llvm.abi import FAULT_VALUES, Status
 
@@ -128,7 +128,7 @@ def _tensor_map(gpu: Gpu, address: int, matrix: Matrix) -> bytes:
     """The driver cannot describe an empty array, but then nothing is copied from it."""
     if max(matrix.shape) >= 1 << 31:
         raise DeviceError(f"tensor copies cannot read an array of shape {matrix.shape}: an axis is too long")
-    return gpu.tensor_map(address, matrix) if min(matrix.shape) > 0 else bytes(128)
+    return gpu.tensor_map(address, matrix) if min(matrix.shape) > 0 else bytes(MAP_BYTES)
 
 
 def _packed(value: Any, dtype: str) -> bytes:
@@ -171,8 +171,9 @@ class Run:
                     self._allocate(_Allocate(_RECORD, "the fault record", _RECORD_BYTES), places, owners)
                     self._plan.gpu.upload(places[_RECORD], np.zeros(_RECORD_BYTES, np.uint8))
                 parameters = packer.pack(*[places[slot] for slot in slots]) + scalars
-                for slot, matrix in reversed(matrices):
-                    parameters = _tensor_map(self._plan.gpu, places[slot], matrix) + parameters
+                if matrices:
+                    maps = [_tensor_map(self._plan.gpu, places[slot], matrix) for slot, matrix in matrices]
+                    parameters = b"".join([bytes(MAP_PADDING), *maps, parameters])
                 try:
                     self._plan.launchers[name](grid, block, parameters, shared_bytes, stream)
                 finally:  # What a simulator finds after a thread has failed is only a consequence.

@@ -1,8 +1,9 @@
 """The matrix instructions and Hopper's memory barriers, as inline PTX."""
 
 from collections.abc import Sequence
+from itertools import chain, islice
 
-from kscript.ir.dtypes import BFLOAT16, UINT32, UINT64, DType
+from kscript.ir.dtypes import BFLOAT16, FLOAT32, UINT32, UINT64, DType
 from kscript.ir.nodes import Const, Effect, Load
 from kscript_cuda.assembly import Emitter, address, assembly, plain
 from kscript_llvm.expressions import ExpressionEmitter
@@ -59,21 +60,39 @@ def _descriptor(emitter: ExpressionEmitter, start: Load, panel_bytes: int) -> Va
 
 def _wgmma(emitter: ExpressionEmitter, effect: Effect) -> None:
     total, left, right = effect.cells
-    columns, left_transposed, left_panel, right_transposed, right_panel = _constants(effect)
-    count, type = columns // 2, _type(left.dtype)
-    operands = f"{_registers(0, count)}, ${count}, ${count + 1}, 1, 1, 1, {left_transposed}, {right_transposed}"
+    columns, adds, left_transposed, left_panel, right_transposed, right_panel = _constants(effect)
+    count, type = columns // 2, _type(right.dtype)
+    if left.buffer.scope == "local":
+        factors, first, flags = _read(emitter, left, 4), _registers(count, 4), f"{right_transposed}"
+    else:
+        factors, first = [_descriptor(emitter, left, left_panel)], f"${count}"
+        flags = f"{left_transposed}, {right_transposed}"
+    operands = f"{_registers(0, count)}, {first}, ${count + len(factors)}, {adds}, 1, 1, {flags}"
     text = f"wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{type}.{type} {operands};"
-    descriptors = [_descriptor(emitter, left, left_panel), _descriptor(emitter, right, right_panel)]
-    _write(emitter, total, assembly(emitter, text, descriptors, _read(emitter, total, count)))
+    factors.append(_descriptor(emitter, right, right_panel))
+    _write(
+        emitter, total, assembly(emitter, text, factors, _read(emitter, total, count) if adds else [FLOAT32] * count)
+    )
 
 
-def _on_sums(text: str) -> Emitter:
-    """An instruction that names no register, but that no use of the sums may be moved across."""
+def _on_registers(text: str) -> Emitter:
+    """An instruction that names no register, but that no use of these whole buffers may be moved across."""
 
     def emit(emitter: ExpressionEmitter, effect: Effect) -> None:
-        (total,), (size,) = effect.cells, effect.cells[0].buffer.shape
-        sums = _read(emitter, total, emitter.index(size).constant)
-        _write(emitter, total, assembly(emitter, text.format(*_constants(effect)), [], sums))
+        held = [_read(emitter, cell, emitter.index(cell.buffer.shape[0]).constant) for cell in effect.cells]
+        results = iter(assembly(emitter, text.format(*_constants(effect)), [], list(chain(*held))))
+        for cell, values in zip(effect.cells, held, strict=True):
+            _write(emitter, cell, list(islice(results, len(values))))
+
+    return emit
+
+
+def _on_values(text: str, count: int) -> Emitter:
+    """One result from `count` values. A further value gives the type that the text names."""
+
+    def emit(emitter: ExpressionEmitter, effect: Effect) -> None:
+        (cell,), values = effect.cells, list(map(emitter.value, effect.values[:count]))
+        _write(emitter, cell, assembly(emitter, text.format(_type(effect.values[-1].dtype)), values, [cell.dtype]))
 
     return emit
 
@@ -97,11 +116,13 @@ def copy_tensor(emitter: ExpressionEmitter, effect: Effect, tensor_map: str) -> 
 
 EMITTERS: dict[str, Emitter] = {
     "load_matrices": _load_matrices,
+    "pack": _on_values("cvt.rn.{}x2.f32 $0, $2, $1;", 2),
+    "quick_exp2": _on_values("ex2.approx.ftz.f32 $0, $1;", 1),
     "mma": _mma,
     "wgmma": _wgmma,
-    "begin_products": _on_sums("wgmma.fence.sync.aligned;"),
+    "begin_products": _on_registers("wgmma.fence.sync.aligned;"),
     "commit_products": plain("wgmma.commit_group.sync.aligned;"),
-    "wait_products": _on_sums("wgmma.wait_group.sync.aligned {};"),
+    "wait_products": _on_registers("wgmma.wait_group.sync.aligned {};"),
     "fence_proxy": plain("fence.proxy.async.shared::cta;"),
     "init_barrier": _on_barrier("mbarrier.init.shared::cta.b64 [$0], 1;"),
     "expect_bytes": _on_barrier("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;"),

@@ -41,6 +41,12 @@ class CudaCompiled(Compiled):
 
         return generate(lower(scheduled, self.target, may_alias), self.target)
 
+    def generate(self, scheduled: Function, aliases: Aliases) -> Binary | None:
+        from kscript.ir.tensor_cores import has_attention
+
+        # Its threads do not keep the order of the loops, which is all that the proof for working in place sees.
+        return None if aliases and has_attention(scheduled.body) else super().generate(scheduled, aliases)
+
     def _source(self, scheduled: Function, kind: str) -> str:
         from kscript.ir.printer import program
         from kscript.lower.gpu.pipeline import lower

@@ -39,14 +39,17 @@ AXIS_LIMITS = dict(zip((*BLOCK_AXES, *THREAD_AXES), ((1 << 31) - 1, 65535, 65535
 # Each with its cells, and after the semicolon its values.
 EFFECTS = {
     "barrier": "",
+    "seldom": "",  # does nothing, but keeps the branch that it is in from becoming selects
     "shuffle": "result; value, lane to XOR with",
+    "pack": "word; two float32 values, a value of the 16-bit type that they are rounded to",
+    "quick_exp2": "result, within 2 ULP unless it is subnormal; float32 value",
     "copy_async": "shared destination, global source; bytes, whether to read rather than fill with zeros",
     "commit_copies": "",
     "wait_copies": "; how many groups may be pending",
     "load_matrices": "4 registers, this thread's row in shared memory; whether to transpose",
     "mma": "4 sums, 4 registers of the left factor, 2 of the right; a value of the factors' type",
-    "wgmma": "sums, left tile, right tile; columns, then for each tile whether it is transposed and its panel's bytes",
-    "begin_products": "all the sums",
+    "wgmma": "sums, left tile or 4 registers, right tile; columns, whether to add, each tile's transposition and panel",
+    "begin_products": "the registers that the products read",
     "commit_products": "",
     "wait_products": "all the sums; how many groups may be pending",
     "fence_proxy": "",

@@ -11,7 +11,7 @@ from kscript.arith.convert import to_expr, to_poly
 from kscript.ir.launches import AXIS_LIMITS, BLOCK_AXES, MOST_STAGES, MOST_THREADS, THREAD_AXES, VIRTUAL_AXES
 from kscript.ir.nodes import For, Function, LoopKind
 from kscript.ir.printer import expression
-from kscript.ir.tensor_cores import TENSOR_INTRINSICS
+from kscript.ir.tensor_cores import ATTENTION, TENSOR_INTRINSICS
 from kscript.ir.traverse import substitute, written_buffers
 from kscript.schedule.edit import context_in, path_to, replace_loop, site_for, whole_number
 from kscript.schedule.primitive import Proposal, primitive
@@ -84,12 +84,15 @@ def tensorize(kernel: Function, loop: For, intrinsic: str) -> Proposal:
     """Multiply a tile on tensor cores: "mma" by a warp, or "wgmma" by four. These threads take `threadIdx.x`.
 
     `loop` is the first of three that run `C += A * B` on 16-bit floats, with C in a local cache and A and B shared.
+    For "attention" it is the loop over queries, which with the loops around it becomes a launch of its own.
     """
     path_to(kernel, loop)
     if intrinsic not in TENSOR_INTRINSICS:
         raise Unproved(
             f"there is no intrinsic {intrinsic!r}", hint=f"The intrinsics are: {', '.join(TENSOR_INTRINSICS)}."
         )
+    if intrinsic == ATTENTION:
+        return Proposal(replace_loop(kernel, loop, replace(loop, intrinsic=intrinsic)))
     loops, block = perfect_nest(loop)
     find_product(loops, substitute(block.body, {axis.var: axis.binding for axis in block.axes}), intrinsic)
     site = site_for(kernel, block)

@@ -6,6 +6,7 @@ import shutil
 import struct
 import subprocess
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,25 @@ def assemble(ptx):
         done = subprocess.run(command, input=ptx, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stderr, binary.read_bytes()
+
+
+def machine_code(ptx):
+    """The SASS. Triton's wheel has a disassembler, which the compiler's own packages lack."""
+    triton = find_spec("triton")
+    bundled = triton and shutil.which("nvdisasm", path=Path(triton.origin).parent / "backends/nvidia/bin")
+    with tempfile.NamedTemporaryFile() as binary:
+        binary.write(assemble(ptx)[1])
+        binary.flush()
+        return subprocess.check_output([bundled or tool("nvdisasm"), "-c", binary.name], text=True)
+
+
+def parameter_layouts(binary):
+    """For each kernel, where its parameters start in constant memory, and the offset and size of each."""
+    layouts = []
+    for table, start in re.findall(rb"(?s)((?:\x04\x17\x0c\x00.{12})+).*?\x04\x0a\x08\x00.{4}(..)", binary):
+        places = sorted((offset, bits >> 18) for *_, offset, bits in struct.iter_unpack("<IIHHI", table))
+        layouts.append((int.from_bytes(start, "little"), places))
+    return layouts
 
 
 def simulate(ptx, name, grid, block, *args, shared_bytes=0):

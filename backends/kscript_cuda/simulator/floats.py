@@ -124,6 +124,8 @@ def _float_to_integer(values: Lanes, type: str) -> Lanes:
     above, below = wide >= float(limits.max), wide <= float(limits.min)
     result = np.where(above | below | np.isnan(wide), 0, wide).astype(TYPES[type])
     result[above], result[below] = limits.max, limits.min
+    if 8 in (values.itemsize, result.itemsize):  # Only between narrower types does NaN give 0.
+        result[np.isnan(wide)] = limits.min or limits.max // 2 + 1
     return result
 
 

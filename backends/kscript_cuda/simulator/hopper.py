@@ -170,7 +170,7 @@ def _copy_tensor(decoder: Decoder) -> Action:
     coordinates = [reader(coordinate, "s32") for coordinate in source.coordinates]
 
     def copy_one(batch: Batch) -> None:
-        ((region, (start,)),) = batch.locate(None, encoded(batch), 64, "read")
+        ((region, (start,)),) = batch.locate(None, encoded(batch), _CHUNK, "read")
         description = region.data[start : start + _TENSOR_MAP.size].tobytes()
         chunks = _read_box(batch, description, [int(read(batch)[0]) for read in coordinates])
         batch.check(to(batch) % 128 == 0, "misaligned write", "copies a tensor to an address not aligned to 128 bytes")

@@ -1,8 +1,8 @@
 """Runs a launch: picks which threads go next, and turns what they do wrong into an error in the user's terms."""
 
 import linecache
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
@@ -60,12 +60,20 @@ def _decode(instruction: Instruction) -> _Step:
     return step
 
 
+def _with_guesses_atomic(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    """The plain load before a compare-and-swap loop is only a first guess, and so cannot race."""
+    swapped = [each.operands[1] for each in instructions if each.name == "atom" and "cas" in each.modifiers]
+    for each in instructions:
+        is_guess = each.name == "ld" and each.operands[1] in swapped and not {"relaxed", "volatile"} & {*each.modifiers}
+        yield replace(each, modifiers=(*each.modifiers, "relaxed")) if is_guess else each
+
+
 class Kernel:
     """An entry, ready to run. `spans` are source lines by the file and line that the PTX names."""
 
     def __init__(self, entry: Entry, spans: Mapping[tuple[str, int], Span] | None = None) -> None:
         self.entry = entry
-        self.steps = [*map(_decode, entry.instructions), _Step(None, None)]
+        self.steps = [*map(_decode, _with_guesses_atomic(entry.instructions)), _Step(None, None)]
         self._spans = spans or {}
 
     def launch(self, grid: Extents, block: Extents, shared_bytes: int, parameters: bytes, device: GlobalMemory) -> None:

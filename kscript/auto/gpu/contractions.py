@@ -12,7 +12,7 @@ from kscript.auto.patterns import distance, is_contiguous, mentions, operations
 from kscript.auto.planner import Planner
 from kscript.ir.launches import WIDEST_ACCESS
 from kscript.ir.nodes import For, Load
-from kscript.ir.tensor_cores import TENSOR_INTRINSICS
+from kscript.ir.tensor_cores import best_product
 from kscript.schedule.caches import distinct_reads
 
 _FEWEST = 8  # rows and columns that are worth a tile
@@ -78,7 +78,7 @@ def _intrinsic_for(plan: Planner, way: Contraction, depth: For) -> str:
     for read, loop in ((way.others[0], way.rows), (way.panels[0], way.columns)):
         if not as_matrix(Load(read.touch.buffer, tuple(map(to_expr, read.indices))), (loop.var, depth.var)):
             return ""
-    return next((name for name in ("wgmma", "mma") if TENSOR_INTRINSICS[name].runs_on(plan.target)), "")
+    return best_product(plan.target)
 
 
 def _tiling(plan: Planner, way: Contraction, depth: For, intrinsic: str, is_large: bool) -> _Tiling:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from kscript.auto.fusion import independent_first, inline_producers, is_marked, merge_rows
+from kscript.auto.gpu.attention import fuse_attention
 from kscript.auto.gpu.binding import THREADS, across_threads, fused, lanes_for, rows_are_aligned, threads_for
 from kscript.auto.gpu.contractions import find_contraction, schedule_contraction
 from kscript.auto.gpu.maps import coalescing_order, thread_for_each, transposes
@@ -29,6 +30,8 @@ _WARPS = 4  # in a block where each has a row
 
 
 def schedule_for_gpu(plan: Planner) -> None:
+    if fuse_attention(plan):
+        return
     widen_totals(plan)
     inline_producers(plan, _RECOMPUTED_OPERATIONS)
     merge_rows(plan)

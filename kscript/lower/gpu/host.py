@@ -27,7 +27,7 @@ def _needs_grid(stmt: Stmt) -> bool:
 
 
 def _has_threads(stmt: Stmt) -> bool:
-    return any(map(_is_bound, find(For, [stmt])))
+    return any(_is_bound(loop) or loop.intrinsic for loop in find(For, [stmt]))
 
 
 def bind_parallel_loops(body: Body) -> Body:
@@ -36,7 +36,7 @@ def bind_parallel_loops(body: Body) -> Body:
     for stmt in body:
         if isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL and host_can_evaluate(stmt.start, stmt.stop):
             stmt = stmt if _has_threads(stmt) else _on_threads(stmt)
-        if isinstance(stmt, Allocate) or (isinstance(stmt, For) and not _is_bound(stmt)):
+        if isinstance(stmt, Allocate) or (isinstance(stmt, For) and not _is_bound(stmt) and not stmt.intrinsic):
             stmt = replace(stmt, body=bind_parallel_loops(stmt.body))
         result.append(stmt)
     return tuple(result)

@@ -19,9 +19,11 @@ from kscript.ir.nodes import (
     Var,
 )
 from kscript.ir.program import ArrayArgument, Program
+from kscript.ir.tensor_cores import has_attention
 from kscript.ir.traverse import find
 from kscript.lower.frame import Frame
 from kscript.lower.gpu.asynchronous import pipeline_loops
+from kscript.lower.gpu.attention.launch import attention_launch
 from kscript.lower.gpu.barriers import insert_barriers
 from kscript.lower.gpu.finishing import choose_instructions, shape_loops
 from kscript.lower.gpu.grid import check_blocks_are_independent, launch_inits_first, unfuse_blocks
@@ -55,9 +57,11 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
         ordered = dependent_loops(frame.function, LoopKind.THREAD, exact=False) if has_tiles else set()
 
         def launch(body: Body, scope: Scope) -> Stmt:
+            if isinstance(body[0], For) and has_attention(body):
+                return attention_launch(body[0], scope, target, function.fastmath)
             return _launch(body, scope, target, ordered, may_alias)
 
-        body = bind_parallel_loops(open_blocks(allocate_temporaries(frame.function)))
+        body = bind_parallel_loops(open_blocks(allocate_temporaries(_for_any_sizes(frame.function))))
         body = divide_into_launches(body, frame.scope, launch)
         program = frame.program(body)
         on_host = tuple(filter(is_host_check, frame.checks))
@@ -86,6 +90,11 @@ def _launch(body: Body, scope: Scope, target: Target, ordered: Collection[Var], 
     body = insert_barriers(pipeline_loops(body, threads, target), threads, may_alias)
     body = simplify(fence_tiles(for_every_thread(body, threads)), threads.scope)
     return threads.launch(hoist_guards(body, threads.scope))
+
+
+def _for_any_sizes(function: Function) -> Function:
+    """Tiles must have the shapes that they were scheduled with, which what a class of sizes implies could change."""
+    return replace(function, requires=tuple(check for check in function.requires if check.failure != "decline"))
 
 
 def _refuse_containers(function: Function) -> None:

@@ -8,10 +8,10 @@ from kscript.analysis.sites import Unproved
 from kscript.arith.convert import to_expr
 from kscript.arith.poly import Poly
 from kscript.errors import ScheduleError
-from kscript.ir.build import number
+from kscript.ir.build import ZERO, number
 from kscript.ir.dtypes import BOOL, UINT32
 from kscript.ir.launches import VIRTUAL_AXES
-from kscript.ir.nodes import Allocate, Body, Buffer, Const, Effect, For, Load, Stmt, Var
+from kscript.ir.nodes import Allocate, Body, Buffer, Const, Effect, For, Load, LoopKind, Store, Var
 from kscript.ir.tensor_cores import TENSOR_INTRINSICS
 from kscript.ir.traverse import find, rewrite_statements, variables
 from kscript.lower.gpu.barriers import BARRIER
@@ -23,6 +23,8 @@ from kscript.target import Target
 
 _WIDEST_WGMMA = 256
 
+Tiles = tuple[Swizzled | Buffer, Swizzled]  # A buffer has one slab of the left factor in registers, four for each step.
+
 
 def tensorize_loops(body: Body, threads: Threads, target: Target, ordered: Collection[Var]) -> Body:
     marked = [loop for loop in find(For, body) if loop.intrinsic]
@@ -31,14 +33,18 @@ def tensorize_loops(body: Body, threads: Threads, target: Target, ordered: Colle
     try:
         if len(marked) > 1 or any(loop.thread_axis in VIRTUAL_AXES for loop in find(For, body)):
             raise Unproved("a launch with tensor cores can have neither a second product nor virtual threads")
-        if not TENSOR_INTRINSICS[marked[0].intrinsic].runs_on(target):
-            needs = TENSOR_INTRINSICS[marked[0].intrinsic].arch
-            hint = f"Build for ks.Target({target.kind!r}, arch={needs!r})."
-            raise Unproved(f"{marked[0].intrinsic} needs {needs}, and the target is {target.arch}", hint=hint)
+        check_target(marked[0].intrinsic, target)
         return _tensorized(body, marked[0], threads, ordered)
     except Unproved as reason:
         problem = f"cannot tensorize loop {marked[0].name}: {reason.message}."
         raise ScheduleError(problem, *reason.spans, hint=reason.hint) from None
+
+
+def check_target(intrinsic: str, target: Target) -> None:
+    if not TENSOR_INTRINSICS[intrinsic].runs_on(target):
+        needs = TENSOR_INTRINSICS[intrinsic].arch
+        hint = f"Build for ks.Target({target.kind!r}, arch={needs!r})."
+        raise Unproved(f"{intrinsic} needs {needs}, and the target is {target.arch}", hint=hint)
 
 
 def fence_tiles(body: Body) -> Body:
@@ -66,16 +72,22 @@ def _tensorized(body: Body, outer: For, threads: Threads, ordered: Collection[Va
         step = unit if tile.minor == matrix.axes[0] else 2 * CHUNK
         if matrix.origin[tile.minor] % step != 0 or matrix.origin[tile.major] % CHUNK != 0:
             raise Unproved(f"the part of {tile.buffer.name} that it reads is not aligned within the tile")
-    if outer.intrinsic == "wgmma":
-        instructions = _wgmma(product, fragment, tiles)
-    else:
-        instructions = _mma(product, fragment, tiles, Poly.of(threads.id(LANES)))
+    instructions = multiply(outer.intrinsic, product, fragment, tiles, Poly.of(threads.id(LANES)))
     together = threads.mark(frozenset([LANES]), (replace(block, body=instructions),))
     body = rewrite_statements(body, lambda stmt: together if stmt is outer else stmt)
     body = fragment.distribute(body, ordered)
     if outer.intrinsic == "wgmma":
         body = use_tensor_copies(body, tiles, threads)
     return tiles[1].apply(tiles[0].apply(body))
+
+
+def multiply(intrinsic: str, product: Product, fragment: Fragment, tiles: Tiles, lane: Poly, adds: bool = True) -> Body:
+    """Without `adds` the sums start afresh. They are ready after the last statement."""
+    if intrinsic == "wgmma":
+        return _wgmma(product, fragment, tiles, adds)
+    sums, each = fragment.registers, Var("sum")
+    clear = For(each, ZERO, sums.shape[0], (Store(sums, (each,), number(0, sums.dtype)),), LoopKind.UNROLLED)
+    return (clear,) * (not adds) + _mma(product, fragment, tiles, lane)
 
 
 def _moved(matrix: Matrix, across: Poly, deeper: Poly) -> list[Poly]:
@@ -87,7 +99,7 @@ def _at(buffer: Buffer, position: Poly) -> Load:
     return Load(buffer, (to_expr(position),))
 
 
-def _mma(product: Product, fragment: Fragment, tiles: tuple[Swizzled, Swizzled], lane: Poly) -> Body:
+def _mma(product: Product, fragment: Fragment, tiles: Tiles, lane: Poly) -> Body:
     rows, columns, depth = (extent // 16 for extent in product.shape)
     step, row, column, half = loops = [Var(name) for name in ("step", "row", "column", "half")]
     k, i, j, h = map(Poly.of, loops)
@@ -102,31 +114,43 @@ def _mma(product: Product, fragment: Fragment, tiles: tuple[Swizzled, Swizzled],
         return Effect("load_matrices", (into, source), (Const(transposes, BOOL),))
 
     odd, upper = lane // 8 % 2 * 8, lane // 16 * 8
-    load_left = load(product.left, tiles[0], _at(left, i * 4), i * 16 + odd, k * 16 + upper)
+    loads: Body = ()
+    if isinstance(tiles[0], Buffer):
+        held = _at(tiles[0], k * 4)
+    else:
+        held = _at(left, i * 4)
+        loads = (unrolled(row, rows, load(product.left, tiles[0], held, i * 16 + odd, k * 16 + upper)),)
     load_right = load(product.right, tiles[1], _at(right, Poly.of(0)), j * 16 + upper, k * 16 + odd)
     total = _at(fragment.registers, fragment.first_register(product.total, i, j * 16 + h * 8))
-    multiply = Effect("mma", (total, _at(left, i * 4), _at(right, h * 2)), (number(0, product.left.buffer.dtype),))
-    by_columns = unrolled(column, columns, load_right, unrolled(row, rows, unrolled(half, 2, multiply)))
-    return (Allocate(left, (Allocate(right, (unrolled(step, depth, unrolled(row, rows, load_left), by_columns),)),)),)
+    mma = Effect("mma", (total, held, _at(right, h * 2)), (number(0, product.right.buffer.dtype),))
+    by_columns = unrolled(column, columns, load_right, unrolled(row, rows, unrolled(half, 2, mma)))
+    return (Allocate(left, (Allocate(right, (unrolled(step, depth, *loads, by_columns),)),)),)
 
 
-def _wgmma(product: Product, fragment: Fragment, tiles: tuple[Swizzled, Swizzled]) -> Body:
+def _wgmma(product: Product, fragment: Fragment, tiles: Tiles, adds: bool) -> Body:
     rows, columns, depth = product.shape
     if columns > _WIDEST_WGMMA:
         raise Unproved(f"wgmma takes up to {_WIDEST_WGMMA} columns, and the tile has {columns}")
-    step, slab, zero = Var("step"), Var("slab"), Poly.of(0)
-    matrices = zip((product.left, product.right), tiles, (Poly.of(slab) * fragment.slab, zero), strict=True)
-    starts, layouts = [], []
-    for matrix, tile, across in matrices:
-        starts.append(tile.start(_moved(matrix, across, Poly.of(step) * 16)))
-        layouts += [Const(tile.minor == matrix.axes[0], BOOL), Const(tile.height * tile.width * 2)]
+    slab, zero = Var("slab"), Poly.of(0)
     total = _at(fragment.registers, fragment.first_register(product.total, Poly.of(slab), zero))
-    multiply = Effect("wgmma", (total, *starts), (Const(columns), *layouts))
-    everything = (_at(fragment.registers, zero),)
-    products: Stmt = unrolled(step, depth // 16, unrolled(slab, rows // fragment.slab, multiply))
+
+    def operand(matrix: Matrix, tile: Swizzled | Buffer, across: Poly, step: int) -> tuple[Load, Const, Const]:
+        if isinstance(tile, Buffer):
+            return _at(tile, Poly.of(4 * step)), Const(False, BOOL), ZERO
+        start = tile.start(_moved(matrix, across, Poly.of(16 * step)))
+        return start, Const(tile.minor == matrix.axes[0], BOOL), Const(tile.height * tile.width * 2)
+
+    products = []
+    for step in range(depth // 16):
+        left = operand(product.left, tiles[0], Poly.of(slab) * fragment.slab, step)
+        right = operand(product.right, tiles[1], zero, step)
+        values = Const(columns), Const(adds or step > 0, BOOL), *left[1:], *right[1:]
+        products.append(unrolled(slab, rows // fragment.slab, Effect("wgmma", (total, left[0], right[0]), values)))
+    sums = _at(fragment.registers, zero)
+    written = [sums] * adds + [_at(tile, zero) for tile in tiles if isinstance(tile, Buffer)]
     return (
-        Effect("begin_products", everything),
-        products,
+        Effect("begin_products", tuple(written)),
+        *products,
         Effect("commit_products"),
-        Effect("wait_products", everything, (Const(0),)),
+        Effect("wait_products", (sums,), (Const(0),)),
     )

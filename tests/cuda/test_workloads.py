@@ -1,0 +1,93 @@
+"""The automatic schedules of the benchmark kernels: their results, and the machine code that ptxas makes of them."""
+
+import functools
+import re
+import runpy
+
+import pytest
+
+import harness
+import kscript as ks
+import peers
+from cuda.kernels import half_matmul
+from cuda.ptx_tools import assemble, machine_code, parameter_layouts
+from cuda.test_schedules import LESSONS
+from suite import CASES, STANDARD
+
+SIMULATED_BYTES, SIMULATED_WORK = 1 << 18, 1e6
+KERNELS = {name: case.kernel for name, case in CASES.items()} | {"bfloat16": half_matmul("bfloat16", "", "bfloat16")}
+
+
+@functools.cache
+def ptx_of(name, arch="sm_90a"):
+    return ks.build(KERNELS[name], ks.Target("cuda", arch=arch)).source("ptx")
+
+
+def check(workload, target):
+    case, arguments = workload.case, workload.arguments()
+    expected = peers.numpy_forms(case, workload.arguments())[0].result()
+    ks.build(case.kernel, target)(*arguments)
+    harness.check(workload.label, arguments[-1], expected, case.tolerance)
+
+
+def shrunk(case):
+    """With uneven sizes, and quick to simulate."""
+    workload = case.at()
+    while workload.bytes > SIMULATED_BYTES or workload.work > SIMULATED_WORK:
+        workload = case.at(**{name: size * 4 // 5 + (size < 9) for name, size in workload.sizes.items()})
+    return workload
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_results_at_small_sizes(name, target):
+    check(shrunk(CASES[name]), target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_results_at_full_size(name):
+    check(CASES[name].at(), "cuda")
+
+
+def assert_no_spills(ptx):
+    report = assemble(ptx)[0]
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}, report
+    assert "Performance Loss" not in report
+
+
+@pytest.mark.parametrize("name", [*dict.fromkeys(workload.case.name for workload in STANDARD), "bfloat16"])
+def test_a_workload_assembles_with_no_spills(name):
+    assert_no_spills(ptx_of(name))
+
+
+@pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.stem)
+def test_a_lesson_assembles_with_no_spills(lesson):
+    for name, schedule in runpy.run_path(str(lesson)).items():
+        if name.endswith("schedule"):
+            assert_no_spills(schedule().build(ks.Target("cuda", arch="sm_80")).source("ptx"))
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_120"])
+def test_code_for_other_gpus_assembles(arch):
+    assert_no_spills(ptx_of("softmax", arch))
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "instructions"),
+    [
+        ("add", "sm_90a", ["LDG.E.128", "STG.E.128"]),
+        ("softmax", "sm_90a", ["LDG.E.128", "STG.E.128", "SHFL.BFLY"]),
+        ("matmul", "sm_90a", ["LDGSTS.E.BYPASS.128", "LDS.128", "FFMA"]),
+        ("bfloat16", "sm_80", ["LDGSTS.E.BYPASS.128", "LDSM", "HMMA.16816.F32.BF16"]),
+        ("bfloat16", "sm_90a", ["UTMALDG", "HGMMA.64x256x16.F32.BF16"]),
+    ],
+)
+def test_the_machine_code_has_the_intended_instructions(name, arch, instructions):
+    code = machine_code(ptx_of(name, arch))
+    assert [each for each in instructions if each not in code] == []
+
+
+def test_ptxas_leaves_no_gap_between_parameters_and_aligns_tensor_maps():
+    ((start, places),) = parameter_layouts(assemble(ptx_of("bfloat16"))[1])
+    assert [offset for offset, _ in places] == [0, *(offset + size for offset, size in places[:-1])]
+    assert [(start + offset) % 64 for offset, size in places if size == 128] == [0, 0]
