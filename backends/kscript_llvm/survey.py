@@ -17,10 +17,10 @@ from kscript.ir.nodes import (
     Store,
     While,
 )
-from kscript.ir.traverse import all_expressions, bodies, find, read_buffers
+from kscript.ir.traverse import bodies, find, read_buffers, subexpressions
 
 _UNKNOWN_TRIPS = 256
-_SCATTER_WEIGHT = 16  # it runs over the data, and the vector loops beside it over a table
+_SCATTER_WEIGHT = 1024  # it runs over the data, and the vector loops beside it over a table
 _LEAST_HOT_RUNS = 128  # of a statement; fewer are never worth the optimiser's time
 
 
@@ -50,7 +50,7 @@ def _writes(body: Body, runs: int, in_vector: bool) -> Iterator[tuple[int, bool]
     """For each write, a guess at how often it runs and whether it is vector code."""
     for stmt in body:
         if isinstance(stmt, (Store, Reduce)):
-            is_scatter = any(isinstance(expr, Checked) for expr in all_expressions([stmt]))
+            is_scatter = isinstance(stmt, Reduce) and not in_vector and _is_checked(stmt.cells[0])
             yield runs * (_SCATTER_WEIGHT if is_scatter else 1), in_vector
         elif isinstance(stmt, For) and stmt.kind is LoopKind.VECTORIZED:
             yield from _writes(stmt.body, runs * _trips(stmt.stop), True)
@@ -58,6 +58,10 @@ def _writes(body: Body, runs: int, in_vector: bool) -> Iterator[tuple[int, bool]
             trips = _trips(stmt.stop) if isinstance(stmt, For) else _UNKNOWN_TRIPS if isinstance(stmt, While) else 1
             for inner in bodies(stmt):
                 yield from _writes(inner, runs * trips, in_vector)
+
+
+def _is_checked(cell: Expr) -> bool:
+    return any(isinstance(expr, Checked) for expr in subexpressions(cell))
 
 
 def _trips(stop: Expr) -> int:

@@ -146,8 +146,13 @@ def whatever_the_marks(analysis: Callable[_Arguments, _Result]) -> Callable[_Arg
     return lookup
 
 
-@lru_cache(CACHE_SIZE)
 def root_context(requires: tuple[Assert, ...]) -> Context:
+    """What a variant declines is left out, so that the proofs about its schedule are not made twice."""
+    return _context_of(tuple(requirement for requirement in requires if requirement.failure != "decline"))
+
+
+@lru_cache(CACHE_SIZE)
+def _context_of(requires: tuple[Assert, ...]) -> Context:
     context = Context()
     for requirement in requires:
         context = context.assuming(requirement.condition)

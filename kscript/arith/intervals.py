@@ -181,8 +181,8 @@ class _Proof:
         self.steps = _PROOF_STEPS
 
     def holds(self, claim: Poly, used: tuple[Poly, ...]) -> bool:
-        if claim.constant is not None:
-            return claim.constant >= 0
+        if (constant := claim.constant) is not None:
+            return constant >= 0
         if self.steps <= 0:
             return False
         self.steps -= 1
@@ -193,24 +193,24 @@ class _Proof:
         def side(condition: Poly) -> bool:
             return self.holds(condition, used)
 
-        sign = 1 if side(scale) else -1 if side(-scale) else 0
-        if not sign:
+        sign, weight = (1, scale) if side(scale) else (-1, -scale)
+        if sign < 0 and not side(weight):
             return False
-        known = [fact for fact in self.context.facts_on(factor) if fact not in used]
-        if any(self._eliminates(claim, factor, scale * sign, sign, fact, (*used, fact)) for fact in known):
-            return True
-        limits = self.context.limits_of(factor, sign, side)
-        if any(self._eliminates(claim, factor, scale * sign, sign, limit, used) for limit in limits):
-            return True
+        for fact in self.context.facts_on(factor):
+            if fact not in used and self._eliminates(claim, factor, weight, sign, fact, (*used, fact)):
+                return True
+        for limit in self.context.limits_of(factor, sign, side):
+            if self._eliminates(claim, factor, weight, sign, limit, used):
+                return True
         if isinstance(factor, Atom) and factor.kind == "select":
             test, then, otherwise = factor.args
             cases = ((test, then), (-test - 1, otherwise))
             return all(self._holds_given(fact, scale * value + rest) for fact, value in cases)
         if isinstance(factor, Atom) and factor.kind == ("min" if sign > 0 else "max"):
             return all(side(scale * arg + rest) for arg in factor.args)
-        for (atom, *others), weight in (term for term in claim.terms.items() if term[0]):
-            if isinstance(atom, Atom) and not others and atom.kind == ("min" if weight > 0 else "max"):
-                return all(side(claim + (arg - Poly.of(atom)) * weight) for arg in atom.args)
+        for (atom, *others), times in (term for term in claim.terms.items() if term[0]):
+            if isinstance(atom, Atom) and not others and atom.kind == ("min" if times > 0 else "max"):
+                return all(side(claim + (arg - Poly.of(atom)) * times) for arg in atom.args)
         return False
 
     def _eliminates(

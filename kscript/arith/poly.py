@@ -5,6 +5,7 @@ They are exact, where the IR's integers wrap, so they are made only from indices
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import reduce
+from itertools import chain
 from math import gcd
 from typing import Literal, TypeAlias
 
@@ -76,6 +77,8 @@ class Poly:
         return isinstance(other, int) and self.constant == other
 
     def plus(self, other: "Poly", scale: int) -> "Poly":
+        if not other.terms:
+            return self
         terms = self.terms.copy()
         for monomial, coefficient in other.terms.items():
             if total := terms.get(monomial, 0) + scale * coefficient:
@@ -85,13 +88,16 @@ class Poly:
         return Poly(terms)
 
     def __add__(self, other: "Poly | int") -> "Poly":
-        return self.plus(other if isinstance(other, Poly) else Poly.of(other), 1)
+        return self.plus(other, 1) if isinstance(other, Poly) else self._shifted(other)
 
     def __sub__(self, other: "Poly | int") -> "Poly":
-        return self.plus(other if isinstance(other, Poly) else Poly.of(other), -1)
+        return self.plus(other, -1) if isinstance(other, Poly) else self._shifted(-other)
+
+    def _shifted(self, by: int) -> "Poly":
+        return self.plus(Poly({(): by}), 1) if by else self
 
     def __neg__(self) -> "Poly":
-        return self * -1
+        return Poly({monomial: -coefficient for monomial, coefficient in self.terms.items()})
 
     def __mul__(self, other: "Poly | int") -> "Poly":
         scale = other if isinstance(other, int) else other.constant
@@ -173,7 +179,7 @@ class Poly:
         return monomial[0] if coefficient == 1 and len(monomial) == 1 else None
 
     def factors(self) -> Iterator[Factor]:
-        return (factor for monomial in self.terms for factor in monomial)
+        return chain.from_iterable(self.terms)
 
     @property
     def variables(self) -> frozenset[Var]:
@@ -183,6 +189,10 @@ class Poly:
                 found.update((factor,) if isinstance(factor, Var) else factor.variables)
             self._variables = frozenset(found)
         return self._variables
+
+    @property
+    def has_atoms(self) -> bool:
+        return Atom in map(type, self.factors())
 
     @property
     def has_data(self) -> bool:

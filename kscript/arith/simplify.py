@@ -1,5 +1,7 @@
 """The index simplifier. It never touches data values, whose arithmetic wraps and rounds."""
 
+from functools import lru_cache
+
 from kscript.arith.convert import is_pure, to_condition, to_expr, to_facts, to_poly
 from kscript.arith.intervals import Context
 from kscript.arith.poly import Atom, Factor, Poly, combine
@@ -9,9 +11,11 @@ from kscript.ir.nodes import Compare, Const, Expr, Select, Unary, Var
 
 def simplify(poly: Poly, context: Context) -> Poly:
     """An equal polynomial with the atoms that `context` decides taken out."""
-    if not any(isinstance(factor, Atom) for factor in poly.factors()):
-        return poly
+    return _without_decided_atoms(poly, context) if poly.has_atoms else poly
 
+
+@lru_cache(8192)
+def _without_decided_atoms(poly: Poly, context: Context) -> Poly:
     def change(factor: Factor) -> Poly | None:
         if isinstance(factor, Var) or factor.expr is not None or factor.has_data:
             return None

@@ -57,7 +57,8 @@ def _scatter(plan: Planner, nest: Nest, threads: bool) -> None:
     """A histogram: each task fills a table of its own, if the tables are small beside the input."""
     tables = {access.touch.buffer: None for access in nest.arrays if access.touch.update}
     cells = sum((product([to_poly(length) for length in table.shape]) for table in tables), Poly.of(0))
-    updates = volume(nest.chain if is_box(nest.chain) else nest.chain[:1])
+    deepest = max(map(nest.loops_of, nest.sites), key=len)
+    updates = volume(deepest if is_box(deepest) else deepest[:1])
     if threads and plan.at_least(updates - cells * (4 * ENOUGH_TASKS), LONG):
         with plan.all_or_nothing():
             parts, within = plan.sch.split(nest.loop.name, [ENOUGH_TASKS, None])

@@ -77,7 +77,7 @@ def _unclamped(offset: Poly, var: Var) -> Poly:
         moving = [arg for arg in factor.args if var in arg.variables]
         return _unclamped(moving[0], var) if len(moving) == 1 else None
 
-    return offset.map_factors(opened) if any(isinstance(each, Atom) for each in offset.factors()) else offset
+    return offset.map_factors(opened) if offset.has_atoms else offset
 
 
 class Flattener:

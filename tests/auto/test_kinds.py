@@ -1,0 +1,124 @@
+"""Loops in the spellings that people use get threads and vectors, and keep their results."""
+
+import numpy as np
+import pytest
+
+import kscript as ks
+from codegen.fences import agrees, parse
+
+KINDS = {
+    "time steps": """
+def f(u: ks.float32[M + 1, N + 2]):
+    for t, i in ks.grid(M, N):
+        u[t + 1, i + 1] = u[t, i] - u[t, i + 2] + 1
+""",
+    "sums by label": """
+def f(x: ks.float32[M, N], labels: ks.int8[M], sums: ks.float32[9, N], counts: ks.int64[9]):
+    for i in range(M):
+        counts[labels[i]] += 1
+        for j in range(N):
+            sums[labels[i], j] += x[i, j]
+""",
+    "histograms of channels": """
+def f(image: ks.uint8[M, N, 3], counts: ks.int64[3, 5]):
+    for i, j, c in ks.grid(M, N, 3):
+        counts[c, image[i, j, c]] += 1
+""",
+    "bins worked out": """
+def f(x: ks.float64[N], counts: ks.int64[M + 1]):
+    for i in range(N):
+        place = int(x[i] * 3)
+        if 0 <= place < M:
+            counts[place] += 1
+""",
+    "all pairs": """
+def f(points: ks.float64[N, 3], total: ks.float64[M + 1]):
+    energy = 2.0
+    for i in range(N):
+        for j in range(i + 1, N):
+            squared = 1.0
+            for k in range(3):
+                squared += (points[i, k] - points[j, k]) ** 2
+            energy += squared * squared
+    total[0] = energy
+""",
+    "sparse rows": """
+def f(lengths: ks.uint8[M], x: ks.float32[5, N], out: ks.float32[M, N]):
+    for i in range(M):
+        out[i, :] = 0
+        for e in range(lengths[i]):
+            for j in range(N):
+                out[i, j] += x[e, j]
+""",
+    "sizes that only the call relates": """
+def f(A: ks.float32[M, N], B: ks.float32[M + 2, K], C: ks.float32[M, M]):
+    for i, j in ks.grid(M, M):
+        C[i, j] = 0.0
+        for k in range(N):
+            C[i, j] += A[i, k] * B[j, k]
+""",
+    "triangular product": """
+def f(A: ks.float64[M, N], C: ks.float64[M, M]):
+    for i in range(M):
+        for j in range(i + 1):
+            acc = 0.0
+            for k in range(N):
+                acc += A[i, k] * A[j, k]
+            C[i, j] = acc
+""",
+}
+SIZES = [{"M": rows, "N": columns, "K": columns} for rows, columns in ((0, 3), (1, 1), (3, 0), (9, 37), (70, 18))]
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_threads_and_vectors(name):
+    sch = ks.auto_schedule(parse(KINDS[name]), sizes={"M": 4000, "N": 10**6})
+    assert "ks.parallel" in sch.script()
+    assert "ks.vectorized" in agrees(sch, SIZES).source("lowered")
+
+
+MATMULS = {
+    "scalar": "for i, j in ks.grid(M, N):\n  s = 0.0\n  for k in range(K):\n   s += A[i, k] * B[k, j]\n  C[i, j] = s",
+    "in place": "for i, j in ks.grid(M, N):\n  C[i, j] = 0.0\n  for k in range(K):\n   C[i, j] += A[i, k] * B[k, j]",
+    "sum outermost": "C[:] = 0\n for k, j, i in ks.grid(K, N, M):\n  C[i, j] = B[k, j] * A[i, k] + C[i, j]",
+}
+
+
+@pytest.mark.parametrize("spelling", MATMULS)
+def test_any_spelling_of_a_product_gets_packed_register_tiles(spelling):
+    kernel = parse(f"def f(A: ks.float32[M, K], B: ks.float32[K, N], C: ks.float32[M, N]):\n {MATMULS[spelling]}")
+    steps = str(ks.auto_schedule(kernel, sizes=dict.fromkeys("MNK", 1000)).trace)
+    assert all(f".{step}(" in steps for step in ("cache_read", "transform_layout", "unroll", "vectorize", "parallel"))
+
+
+def test_short_rows_get_a_variant_of_their_own(rng):
+    kernel = parse("""
+def f(x: ks.float32[M, N], out: ks.float32[M]):
+    for i in range(M):
+        out[i] = 0.0
+        for j in range(N):
+            out[i] += x[i, j] * j
+""")
+    assert "ks.float32[M, 3]" in ks.auto_schedule(kernel, sizes={"M": 50_000, "N": 3}).script()
+    for shape in ((50_000, 3), (50_000, 9), (5, 3), (50_000, 2), (50_000, 3)):
+        x, out = rng.integers(0, 9, shape).astype(np.float32), np.empty(shape[0], np.float32)
+        kernel(x, out)
+        np.testing.assert_array_equal(out, x @ np.arange(shape[1]))
+
+
+def test_a_long_sum_is_as_accurate_as_numpys():
+    kernel = parse("def f(x: ks.float32[N]):\n total = 0.0\n for i in range(N):\n  total += x[i]\n return total")
+    x = np.full(20_000_000, 0.1, np.float32)
+    assert kernel(x) == pytest.approx(x.sum(dtype=np.float64), rel=2e-6)
+
+
+def test_loops_marked_in_the_source_stay_as_marked():
+    kernel = parse("""
+def f(x: ks.float32[M, 4]):
+    for i in range(M):
+        for j in ks.unroll(4):
+            x[i, j] += j
+""")
+    sch = ks.auto_schedule(kernel)
+    assert "for j in ks.unroll(4)" in sch.script()
+    agrees(sch, SIZES)
