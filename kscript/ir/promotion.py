@@ -13,7 +13,7 @@ import numpy as np
 
 from kscript.errors import KernelError
 from kscript.ir import build
-from kscript.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT32, UINT64, DType
+from kscript.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT8, INT64, UINT64, DType
 from kscript.ir.nodes import Binary, BinaryOp, Call, Cast, Compare, CompareOp, Const, Expr, Select, Unary
 from kscript.ir.scalars import convert_number
 from kscript.ir.sizes import SizeExpr, SizeFormula
@@ -227,6 +227,13 @@ def _power(base: Expr, exponent: Value) -> Expr:
     return Call("pow", (base, coerce(exponent, base.dtype)), base.dtype)
 
 
+def _extreme_with_weak(op: BinaryOp, left: Value, right: Value, dtype: DType) -> Value:
+    """A Python integer may not fit `dtype` even though the value that is picked does."""
+    if dtype is not UINT64:
+        return cast(Value(Binary(op, coerce(left, INT64), coerce(right, INT64))), dtype)
+    return select(compare("lt" if op == "min" else "gt", right, left), cast(right, dtype), cast(left, dtype))
+
+
 def binary(op: Operator, left: Value, right: Value) -> Value:
     weak = left.weak and right.weak
     if left.dtype is right.dtype is INT64 and op in ("add", "sub", "mul"):  # most operators are index arithmetic
@@ -237,10 +244,9 @@ def binary(op: Operator, left: Value, right: Value) -> Value:
         return _fold(op, left.constant, right.constant, dtype)
     if op == "pow":
         return Value(_power(coerce(left, dtype), right), weak)
-    narrow = (dtype.is_integer and dtype.bits < INT32.bits) or dtype is UINT32
-    if op in ("min", "max") and narrow and any(side.weak and side.constant is None for side in (left, right)):
-        # A size or a loop variable may not fit the narrow type even though the value that is picked does.
-        return cast(Value(Binary(op, coerce(left, INT64), coerce(right, INT64))), dtype)
+    if op in ("min", "max") and dtype.is_integer and dtype is not INT64:
+        if any(side.weak and side.constant is None for side in (left, right)):
+            return _extreme_with_weak(op, left, right, dtype)
     return Value(
         Binary(_ON_BOOLS.get(op, op) if dtype is BOOL else op, coerce(left, dtype), coerce(right, dtype)), weak
     )

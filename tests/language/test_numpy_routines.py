@@ -20,6 +20,7 @@ from language.support import as_numpy_does, assert_same, run
         "return math.gcd(n[2], -6), math.isqrt(len(a) ** 18 - 1), math.hypot(3, len(a)), math.log(len(a), 2)",
         "np.add(a, 1, out=A[0]); return a.clip(0, 1), np.clip(a, None, 2), n[0].item(), np.shape(A)[1], sum(A.flat)",
         "A[[0, 1]] = A[[1, 0]]; a[n] = A[0]; a[a < 0] *= -2; n[n[:2]] += 1; rows = [3, 0]; return A[rows], A[:, n]",
+        "return np.array(sorted(n), np.dtype('int8')), np.ones(2, np.result_type(n, np.float32, 1.0))",
         "return A[a[:4] > 0].sum(axis=0)",
         "c = list(n); c.sort(); c.reverse(); d = [1.5] * len(c); d[1] = 0; return np.array(c), np.array(d)",
     ],

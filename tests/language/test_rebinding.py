@@ -20,6 +20,12 @@ BODIES = {
         for _ in range(n):
             a = a[::-1] * 2 + 1
         return a""",
+    "fresh": """
+        for _ in range(n):
+            new = np.zeros_like(a)
+            new[1:] = a[:-1] + 1
+            a = new
+        return a""",
     "previous": """
         u, change = a + 1, np.int64(0)
         for _ in range(n):

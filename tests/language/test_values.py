@@ -135,3 +135,11 @@ def test_lazy_operators_do_not_evaluate_the_other_side():
     out = np.empty((3, 3), np.float32)
     run(kernel, np.float32([5, 6]), np.array([1, 10**12, -2]), out)
     assert out.tolist() == [[6, 6, 1], [-1, -1, 0], [5, 5, 1]]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint32", "uint64"])
+def test_a_limit_need_not_fit_the_type_that_it_bounds(dtype):
+    kernel = parse("def f(x, low, high):\n    for i in range(len(x)):\n        x[i] = max(low, min(x[i], high))")
+    x = np.arange(40, dtype=dtype)
+    run(kernel, x, -(2**40), 2**40)
+    assert x.tolist() == list(range(40))

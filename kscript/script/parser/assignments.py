@@ -78,6 +78,8 @@ def _rows(context: Context, target: ast.Tuple | ast.List, array: Array) -> tuple
 
 
 def _unpack(context: Context, target: ast.Tuple | ast.List, thing: object) -> None:
+    if starred := [element for element in target.elts if isinstance(element, ast.Starred)]:
+        raise refusals.unsupported(starred[0])
     if arrays.is_array(thing):
         thing = _rows(context, target, as_array(context.settle(thing, "unpacked")))
     if not isinstance(thing, tuple):

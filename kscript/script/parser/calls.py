@@ -14,7 +14,7 @@ from kscript import ops
 from kscript.errors import KernelError
 from kscript.ir import promotion
 from kscript.ir.dtypes import BFLOAT16, BOOL, FLOAT64, INT64
-from kscript.ir.nodes import Call, Checked
+from kscript.ir.nodes import Call, Checked, Var
 from kscript.ir.operations import NUMPY_NAMES, OPERATIONS
 from kscript.ir.promotion import Value, literal
 from kscript.ir.reducers import REDUCERS
@@ -154,6 +154,21 @@ def _tuple(_: Context, node: ast.Call, items: object, /) -> object:
     return items
 
 
+def _result_type(_: Context, node: ast.Call, first: object, /, *others: object) -> ElementType:
+    def as_value(thing: object) -> Value:
+        if isinstance(thing, Value):
+            return thing
+        return Value(Var("", thing.dtype if isinstance(thing, (Array, Computed)) else as_element_type(thing)))
+
+    return ElementType(promotion.common_type(*map(as_value, (first, *others))))
+
+
+def _sorted(context: Context, node: ast.Call, items: object, /) -> Container:
+    copy = containers.construct("List", None, context, node, items)
+    library.run(routines.sort_in_place, context, node, copy)
+    return copy
+
+
 def _limits(kind: Callable[[Any], object], _: Context, node: ast.Call, dtype: object, /) -> object:
     element = as_element_type(dtype)
     if element is BOOL or element is BFLOAT16 or element.is_float != (kind is np.finfo):
@@ -217,6 +232,9 @@ def _handlers() -> Mapping[int, Handler]:
         functions.least: partial(_best, "least"),
         math.log: _logarithm,
         tuple: _tuple,
+        np.dtype: lambda context, node, dtype, /: ElementType(as_element_type(dtype)),
+        np.result_type: _result_type,
+        sorted: _sorted,
         list: partial(containers.construct, "List", None),
         dict: partial(containers.construct, "Dict", None),
         **library.HANDLERS,

@@ -209,8 +209,8 @@ def _holder(read: Merge, definitions: Sequence[Definition]) -> Holder:
             f"what {name} stands for here depends on the path taken",
             read.read_at,
             *spans,
-            hint="That works if it is a number on every path, or an array, a list or a dict on every path. "
-            "For a tuple, use one local per number.",
+            hint="It must be a number, an array, a list or a dict on all of them. In place of None start from a value "
+            "such as -np.inf or np.zeros(n), and in place of a tuple use one local per number.",
         )
     any_length = read.is_result and len(set(shapes)) > 1
     if any_length and any(len(shape) != 1 for shape in shapes):

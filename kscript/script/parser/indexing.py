@@ -181,7 +181,9 @@ def subscript(context: Context, node: ast.Subscript) -> object:
             part = _part_of(context, array, things, spans, context.span(node))
             return Value(part) if isinstance(part, Load) else part
         case Container(part=""):
-            return containers.get(context, node, owner, expressions.evaluate(context, node.slice))
+            if isinstance(key := expressions.evaluate(context, node.slice), slice):
+                raise KernelError("in a kernel, a list cannot be sliced", hint="Slice np.array(items).")
+            return containers.get(context, node, owner, key)
         case type() if issubclass(owner, ContainerClass):
             try:
                 return owner.__class_getitem__(expressions.evaluate(context, node.slice))

@@ -6,7 +6,6 @@ differs from Python only if something is written while another name shares it, w
 
 import ast
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 from kscript.arith.convert import to_poly
 from kscript.errors import KernelError
@@ -130,14 +129,6 @@ def needing_copies(context: Context) -> set[Hashable]:
     }
 
 
-@dataclass(slots=True, eq=False)
-class _Family:
-    """Buffers that may be one array in Python. At `shared`, one was copied although it had another user."""
-
-    members: set[Buffer]
-    shared: list[Copy] = field(default_factory=list)
-
-
 def _refusal(copy: Copy, problem: str) -> KernelError:
     hint = "Give each name an array of its own with .copy(), or write in place, as in `u[:] = ...`."
     return KernelError(f"in a loop or a branch, this assignment copies the array, but {problem}", copy.span, hint=hint)
@@ -151,20 +142,20 @@ def _is_shared(context: Context, moment: Moment, source: Buffer) -> bool:
 
 
 def check(context: Context) -> None:
-    families: dict[Buffer, _Family] = {}
-    for moment in context.moments:
-        for copy in moment.copies:
-            if copy.name and (copy.target in moment.iterated or any(_holding(moment.live, copy.target))):
-                raise _refusal(copy, f"a loop or a tuple still needs the one that {copy.name} stood for")
-            for source in copy.sources:
-                # A caller may pass one array twice.
-                twins = [other for other in context.parameters if other.dtype is source.dtype]
-                family = _Family({copy.target, source, *twins * (source in twins)})
-                family.shared += [copy] * _is_shared(context, moment, source)
-                for other in dict.fromkeys(families[member] for member in family.members if member in families):
-                    family.members |= other.members
-                    family.shared += other.shared
-                families.update(dict.fromkeys(family.members, family))
-    for buffer, family in families.items():
-        if family.shared and (buffer in context.written or buffer.container):
-            raise _refusal(family.shared[0], f"it has another name or is an argument, and {buffer.name} is written")
+    copies = [(moment, copy) for moment in context.moments for copy in moment.copies]
+    shared: dict[Buffer, Copy] = {}  # what Python would reach by two names, with the copy that parts them
+    for moment, copy in copies:
+        if copy.name and (copy.target in moment.iterated or any(_holding(moment.live, copy.target))):
+            raise _refusal(copy, f"a loop or a tuple still needs the one that {copy.name} stood for")
+        for source in copy.sources:
+            if _is_shared(context, moment, source):
+                twins = [other for other in context.parameters if other.dtype is source.dtype]  # may be one array
+                shared = dict.fromkeys((source, copy.target, *twins * (source in twins)), copy) | shared
+    pending = list(shared)
+    for buffer in pending:
+        if buffer in context.written or buffer.container:
+            raise _refusal(shared[buffer], f"it has another name or is an argument, and {buffer.name} is written")
+        for _, copy in copies:
+            if buffer in copy.sources and copy.target not in shared:
+                shared[copy.target] = shared[buffer]
+                pending.append(copy.target)

@@ -38,6 +38,8 @@ _FROM_TVM = {
     "sblock_alloc_buffer": "ks.alloc_buffer",
     "decl_buffer": "ks.alloc_buffer",
     "serial": "range",
+    "S": "ks.axis.spatial",
+    "R": "ks.axis.reduce",
     "Cast": "ks.cast(value, dtype)",
     "Select": "ks.if_then_else",
     "bool": "ks.bool_",

@@ -98,6 +98,13 @@ def made(kind: ContainerType, items: Iterable[Any] = ()) -> TypedList | TypedDic
     return container
 
 
+def made_in_order(kind: ContainerType, items: Iterable[Any]) -> TypedList:
+    container = TypedList(kind, [])
+    container.extend(items)
+    container.sort()
+    return container
+
+
 def returned(thing: Any) -> Any:
     if isinstance(thing, tuple):
         return tuple(map(returned, thing))

@@ -334,6 +334,10 @@ class _Rewriter:
             return self.apply(
                 partial(containers.made, fact.type), *map(self.expression, node.args if maker is callee else ())
             )
+        if isinstance(fact, ContainerFact) and callee is sorted:
+            return self.apply(partial(containers.made_in_order, fact.type), *map(self.expression, node.args))
+        if callee is np.dtype or callee is np.result_type:
+            return self.refer(fact)
         if self.is_array(node) and (on_arrays := library.on_arrays(callee)):
             return changed(self.parts(node), func=self.refer(on_arrays))
         if (callee is functions.if_then_else or callee is np.where) and len(node.args) == 3:
