@@ -64,8 +64,8 @@ def _channel_first(node: Node) -> Node:
 
 
 def _panel_width(outputs: int, lanes: int) -> int:
-    """Two vectors, or three where only that divides the outputs. With its rows, a panel then fills the registers."""
-    return next((width for width in (2 * lanes, 3 * lanes) if outputs % width == 0), min(outputs, 2 * lanes))
+    """Two vectors, or three where that needs less padding. With its rows, a panel then fills the registers."""
+    return outputs if outputs <= 3 * lanes else min(2 * lanes, 3 * lanes, key=lambda width: -outputs % width)
 
 
 def _panels(weights: Array, width: int, axis: int) -> Constant:
@@ -105,7 +105,7 @@ def _winograd_side(conv: Operation, weights: Array) -> int | None:
 def _conv(conv: Operation, weights: Array, vectors: _Vectors, fastmath: bool) -> Node:
     x, attributes, label = _channel_last(conv.inputs[0], conv.ndim), conv.attributes, conv.label
     outputs, groups, lanes = len(weights), attributes["groups"], vectors.lanes
-    if side := _winograd_side(conv, weights) if fastmath and outputs % lanes == weights.shape[1] % lanes == 0 else None:
+    if side := _winograd_side(conv, weights) if fastmath and min(weights.shape[:2]) >= lanes else None:
         tiles = apply(winograd.winograd_input, x, label=label, side=side, pads=attributes["pads"])
         products = _packed_matmul(tiles, winograd.transformed_weights(weights, side), vectors, label)
         return apply(winograd.winograd_output, products, label=label, side=side, space=conv.shape[2:])
@@ -132,6 +132,16 @@ def _with_channels_last(node: Operation) -> Node:
     return result if result.ndim == node.ndim else apply(ops.reshape, result, shape=node.shape)
 
 
+def _within_space(node: Operation) -> Node | None:
+    """With channels last, a reshape or a gather that leaves the batch and the channels alone."""
+    source, *indices = node.inputs
+    if node.operator is ops.reshape and node.ndim > 2 and node.shape[:2] == source.shape[:2]:
+        return simplified(apply(ops.reshape, source.inputs[0], shape=tuple(node.shape[n] for n in _to_last(node.ndim))))
+    if node.operator is ops.take and [index.ndim for index in indices] == [1] and node.attributes["axis"] > 1:
+        return apply(ops.take, source.inputs[0], *indices, label=node.label, axis=node.attributes["axis"] - 1)
+    return None
+
+
 def _arranged(target: Target, fastmath: bool, node: Operation, _: Uses) -> Node:
     if node.operator in (ops.conv, ops.matmul):
         x, weights = node.inputs
@@ -143,6 +153,10 @@ def _arranged(target: Target, fastmath: bool, node: Operation, _: Uses) -> Node:
             return _channel_first(_conv(node, weights.value, vectors, fastmath))
         if node.operator is ops.matmul and weights.ndim == 2 and min(weights.value.shape) >= 2 * lanes:
             return _packed_matmul(x, weights.value, vectors, node.label)
+    if node.operator is ops.transpose:
+        return simplified(node)
+    if node.inputs and _is_channel_last(node.inputs[0]) and (moved := _within_space(node)):
+        return _channel_first(moved)
     can_follow = node.operator.kind is Kind.ELEMENTWISE or node.operator in _WITH_AXES
     if can_follow and any(_is_channel_last(operand) and operand.ndim >= node.ndim for operand in node.inputs):
         return _with_channels_last(node)

@@ -154,7 +154,12 @@ def joined_shifts(node: Operation, uses: Uses) -> Node:
     if node.operator is not _ADD or node.inputs[0] is node.inputs[1]:
         return node
     left, right = (_with_channel_constant(side, _ADD) if uses[side] == 1 else None for side in node.inputs)
-    if left is None or right is None or exact(left[0].shape) != exact(right[0].shape) or left[0].dtype is not right[0].dtype:
+    if (
+        left is None
+        or right is None
+        or exact(left[0].shape) != exact(right[0].shape)
+        or left[0].dtype is not right[0].dtype
+    ):
         return node
     return with_inputs(node, (apply(_ADD, left[0], constant(left[1] + right[1])), right[0]))
 
