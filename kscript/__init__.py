@@ -47,7 +47,7 @@ _LAZY = {
     "copy": "runtime.arrays",
     "empty": "runtime.arrays",
     "export_tuning": "tune.sharing",
-    "from_onnx": "onnx.network",
+    "from_onnx": "onnx",
     "function": "graph.function",
     "get_num_threads": "driver.threads",
     "import_tuning": "tune.sharing",
@@ -80,7 +80,7 @@ if _typing.TYPE_CHECKING:
     from kscript.driver.threads import set_num_threads as set_num_threads
     from kscript.graph.function import function as function
     from kscript.graph.graph import Graph as Graph
-    from kscript.onnx.network import from_onnx as from_onnx
+    from kscript.onnx import from_onnx as from_onnx
     from kscript.runtime.arrays import Array as Array
     from kscript.runtime.arrays import array as array
     from kscript.runtime.arrays import copy as copy

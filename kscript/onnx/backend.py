@@ -9,7 +9,7 @@ from onnx.backend import base
 
 from kscript.errors import DeviceError
 from kscript.graph.model import Model
-from kscript.onnx.network import from_onnx
+from kscript.onnx import from_onnx
 from kscript.onnx.operators import UnsupportedError
 from kscript.runtime.device import device_named
 

@@ -1,4 +1,4 @@
-"""`ks.from_onnx`, and the `Network` that it gives."""
+"""Reading an ONNX file into a `Network`."""
 
 import functools
 import os
@@ -231,8 +231,7 @@ def _archived(model: ModelProto) -> zipfile.ZipFile:
     return zipfile.ZipFile(file)
 
 
-def from_onnx(source: FilePath | bytes | IO[bytes] | ModelProto) -> Network:
-    """Read an ONNX network from a path, bytes, an open file or an `onnx.ModelProto`. `ks.build` compiles it."""
+def read_network(source: FilePath | bytes | IO[bytes] | ModelProto) -> Network:
     is_path = isinstance(source, (str, os.PathLike))
     if not is_path and not isinstance(source, (bytes, ModelProto)) and not hasattr(source, "read"):
         raise TypeError(f"from_onnx takes a path, bytes, an open file or an onnx.ModelProto, not {source!r}")
