@@ -58,10 +58,19 @@ def _long_axes(node: Node) -> object:
     return exact([size for size in node.shape if not is_one(size)])
 
 
+def _is_read_once(reader: Operation, operand: Node) -> bool:
+    """As a matrix is in its product with a vector."""
+    return (
+        reader.operator is ops.matmul
+        and all(x.ndim == 1 for x in reader.inputs if x is not operand)
+        and operand.ndim > max(reader.ndim, 1)
+    )
+
+
 def _through(reader: Operation, operand: Node, read: _Read) -> _Read:
     kind = reader.operator.kind
     if kind in _ANCHORS:
-        return _Read(read.home, (*read.route, reader), True)
+        return _Read(read.home, (*read.route, reader), read.repeats or not _is_read_once(reader, operand))
     spreads = kind not in (Kind.PIECEWISE, Kind.REDUCTION) and not Context().proves(
         as_poly(volume(operand.shape)) - as_poly(volume(reader.shape))
     )

@@ -1,9 +1,9 @@
 """Runs a graph from Python, a kernel at a time. This serves symbolic sizes and arrays of any layout."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -17,30 +17,17 @@ from kscript.ops.sizes import as_poly, judged_by
 from kscript.runtime.arrays import DeviceArray
 
 
-class _Instruction(NamedTuple):
-    """`run` takes the slots in `reads` and gives a sequence for those in `writes`. Those in `frees` are then done."""
-
-    run: Callable[..., Sequence[Any]]
-    reads: list[int]
-    writes: list[int]
-    frees: list[int]
+def _run_view(shape: tuple[int, ...], array: Any) -> Any:
+    return array.part(0, shape, array.dtype) if isinstance(array, DeviceArray) else array.reshape(shape)
 
 
-def _run_fused(kernel: Kernel, *arguments: Any) -> Sequence[Any]:
-    made = kernel(*arguments)
-    return made if isinstance(made, tuple) else (made,)
-
-
-def _run_view(shape: tuple[int, ...], array: Any) -> Sequence[Any]:
-    return (array.part(0, shape, array.dtype) if isinstance(array, DeviceArray) else array.reshape(shape),)
-
-
-def _run_call(call: Call, *arguments: Any) -> Sequence[Any]:
+def _run_call(call: Call, *arguments: Any) -> Any:
     params = call.kernel.function.params
     given = [x if isinstance(param.value, Var) else np.asarray(x) for param, x in zip(params, arguments, strict=True)]
     made = call.kernel(**{param.name: x for param, x in zip(params, given, strict=True)})
     everything = [*given, *(made if isinstance(made, tuple) else [made])]
-    return [np.asarray(everything[node.position]) for node in call.outputs]
+    outputs = tuple(np.asarray(everything[node.position]) for node in call.outputs)
+    return outputs[0] if len(outputs) == 1 else outputs
 
 
 class Stepwise:
@@ -58,38 +45,41 @@ class Stepwise:
                 declines = tuple(Assert(condition, "", "decline") for condition in assumptions.conditions())
                 self.whole = shared(replace(only.kernel.function, requires=declines))
 
-    def _routine(self, step: Step, lengths: Mapping[Var, int]) -> Callable[..., Sequence[Any]]:
+    def _routine(self, step: Step, lengths: Mapping[Var, int]) -> Callable[..., Any]:
+        """Like a kernel, it gives one output bare and several as a tuple."""
         if isinstance(step, View):
             return partial(_run_view, tuple(value_at(as_poly(size), lengths) for size in step.outputs[0].shape))
-        return partial(_run_call, step) if isinstance(step, Call) else partial(_run_fused, step.kernel)
+        return partial(_run_call, step) if isinstance(step, Call) else step.kernel
+
+    @cached_property
+    def _bind(self) -> Callable[..., Callable[..., Any]]:
+        """From a routine for each step to a function of the inputs. A loop would cost more than small steps do."""
+        constants = [node for node in ordered(self._outputs) if isinstance(node, Constant)]
+        values = [*self._inputs, *constants, *(node for step in self._steps for node in step.outputs)]
+        names = {node: f"v{number}" for number, node in enumerate(values)}
+
+        def listed(nodes: Iterable[Node]) -> str:
+            return ", ".join(names[node] for node in nodes)
+
+        lines = ["return " + ", ".join(names[node] + "[()]" * (not node.ndim) for node in self._outputs)]
+        needed = {*self._outputs, *constants}
+        for number, step in reversed(list(enumerate(self._steps))):
+            if done := set(step.inputs) - needed:
+                lines.append(f"del {listed(done)}")
+            lines.append(f"{listed(step.outputs) or '_'} = step{number}({listed(step.inputs)})")
+            needed |= done
+        routines = ", ".join(f"step{number}" for number in range(len(self._steps)))
+        run = f"def run({listed(self._inputs)}): {'; '.join(reversed(lines))}"
+        namespace: dict[str, Any] = {names[node]: node.value for node in constants}
+        exec(f"def bind({routines}):\n {run}\n return run", namespace)
+        bind: Callable[..., Callable[..., Any]] = namespace["bind"]
+        return bind
 
     def at(self, lengths: Mapping[Var, int]) -> Callable[..., Any]:
         """A function of the inputs at these sizes. Like a kernel, it gives one output bare and several as a tuple."""
         if self.whole is not None:
             return self.whole
-        constants = [node for node in ordered(self._outputs) if isinstance(node, Constant)]
-        values = [*self._inputs, *constants, *(node for step in self._steps for node in step.outputs)]
-        slots = {node: slot for slot, node in enumerate(values)}
-        start = [*(node.value for node in constants), *[None] * (len(values) - len(self._inputs) - len(constants))]
-        results = [slots[node] for node in self._outputs]
-        program, seen = [], set(results)
-        for step in reversed(self._steps):
-            reads, writes = ([slots[node] for node in nodes] for nodes in (step.inputs, step.outputs))
-            program.append(_Instruction(self._routine(step, lengths), reads, writes, list(set(reads) - seen)))
-            seen.update(reads)
-        program.reverse()
-
-        def run(*inputs: Any) -> Any:
-            held: list[Any] = [*inputs, *start]
-            for routine, reads, writes, frees in program:
-                for slot, value in zip(writes, routine(*[held[slot] for slot in reads]), strict=True):
-                    held[slot] = value
-                for slot in frees:
-                    held[slot] = None
-            made = [held[slot] if held[slot].ndim else held[slot][()] for slot in results]
-            return made[0] if len(made) == 1 else tuple(made)
-
-        return run
+        return self._bind(*(self._routine(step, lengths) for step in self._steps))
 
 
 def evaluate(nodes: Sequence[Node], known: Mapping[Input, Any]) -> list[Any]:

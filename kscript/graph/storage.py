@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kscript.driver.saved import from_bytes
+from kscript.driver.saved import from_bytes, to_bytes
 from kscript.errors import FormatError
 from kscript.graph.model import Model, Port, Source
 from kscript.graph.plan import Launch, Operand, Plan, Spec, place_constants
@@ -67,7 +67,7 @@ def save_model(model: Model, path: FilePath) -> None:
     manifest = {"version": _VERSION, "name": model.__name__, "target": model.target.kind, "inputs": model.inputs}
     manifest |= {"outputs": model.outputs, "plans": [_describe(plan, numbers) for plan in model.plans]}
     members: dict[str, bytes | memoryview] = {_MANIFEST: json.dumps(manifest).encode()}
-    members |= {f"kernels/{number}": kernel.to_bytes() for kernel, number in numbers.items()}
+    members |= {f"kernels/{number}": to_bytes(kernel, with_routines=not number) for kernel, number in numbers.items()}
     members |= {array_member(digest): data.data for plan in model.plans for digest, data in plan.constants.items()}
     source, buffer = model.source and model.source.archive, io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:

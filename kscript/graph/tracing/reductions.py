@@ -15,6 +15,7 @@ from kscript.ops.sizes import axes_of, volume
 
 def _reduced(reduction: ops.Operator, a: Any, axis: Any, keepdims: Any, dtype: Any = None) -> Tracer:
     x = lift(a)
+    axis = None if not x.ndim and axis in (0, -1) else axis  # numpy lets a number have that axis
     typed = {} if dtype is None else {"dtype": as_dtype(np.dtype(dtype))}
     return traced(reduction, x, axis=tuple(sorted(axes_of(axis, x.ndim))), keepdims=bool(keepdims), **typed)
 
