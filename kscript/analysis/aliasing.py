@@ -14,12 +14,12 @@ def safe_in_place(function: Function, read: Buffer, written: Buffer) -> bool:
     uses = uses_by_buffer(function)
     if writes(uses.get(read, ())) or len(read.shape) != len(written.shape):
         return False
-    turn = {site: position for position, site in enumerate(sites(function))}
+    turn = {site.block.name: position for position, site in enumerate(sites(function))}
 
     def comes_first(load: Access, store: Access) -> bool:
         free = free_loops(load, store, 0)
         same_block = load.site is store.site and not _reads_after_write(load.site.block.body, read, written)
-        in_order = turn[load.site] < turn[store.site] or same_block
+        in_order = turn[load.site.block.name] < turn[store.site.block.name] or same_block
         return free is None or (not free and in_order)
 
     return all(comes_first(load, store) for load in uses.get(read, ()) for store in writes(uses.get(written, ())))

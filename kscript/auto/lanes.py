@@ -19,6 +19,8 @@ _UNROLLED_OPERATIONS = 120
 _LIGHT_OPERATIONS = 4
 _ROWS_PER_TASK = 16
 _SCALAR_COPIES = 4
+_MANY_TAPS = 8
+_JAMMED_ROWS = 4  # of a stencil, which then share their loads
 _SHORTEST_STREAM = 4096  # bytes
 
 
@@ -185,7 +187,8 @@ def run_across(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, thr
         tasks.append(chunks)
     elif rows and is_box(order):
         is_stencil = _shares_loads(nest, rows[-1]) and len(nest.children) < 2 and not any(map(nest.is_ordered, inner))
-        if is_stencil and (jam := plan.knob(f"{name}.jam", 2 if inner else 1, (1, 2, 3, 4))) > 1:
+        jam = _JAMMED_ROWS if inner or len(nest.arrays) > _MANY_TAPS else 1
+        if is_stencil and (jam := plan.knob(f"{name}.jam", jam, (1, 2, 3, 4))) > 1:
             tasks[-1], row = sch.split(tasks[-1], jam)
             sch.reorder(lanes, *names(inner), row)
             sch.unroll(row)

@@ -104,8 +104,6 @@ def schedule_contraction(plan: Planner, nest: Nest, way: Contraction, threads: b
     for read in sizes.staged:
         with plan.all_or_nothing():
             stage(plan, way, update, read, outer[-1])
-    if len(reducing) > 1:
-        plan.unroll_if_short(reducing[-1], 3)
     sch.unroll(row)
     sch.vectorize(column)
     if threads and is_worth_threads(nest):

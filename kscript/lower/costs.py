@@ -171,8 +171,8 @@ _UNKNOWN = Const(float(_UNKNOWN_TRIPS), FLOAT64)
 def _trips(loop: For, scope: Scope, depth: int) -> Expr:
     outer = {each.var for each in scope.loops[:depth]}
     extent = to_poly(loop.stop) - to_poly(loop.start)
-    moving = {var for var in extent.variables if var.role == "index" and var not in outer}
-    longest = scope.context.upper(extent, moving) if moving or extent.has_data else extent
+    moving = {var for var in extent.variables if var.role == "index"} | {each.var for each in scope.loops}
+    longest = extent if extent.is_fixed else scope.context.upper(extent, moving - outer)
     if longest is None:
         return _UNKNOWN
     return cast(to_expr(longest), FLOAT64) if longest.constant is None else Const(float(longest.constant), FLOAT64)

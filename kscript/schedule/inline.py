@@ -100,11 +100,15 @@ def _check_size(block: Block) -> None:
             raise Unproved(f'the formula in block "{block.name}" would grow too large', hint="Use compute_at instead.")
 
 
+def _in_one_block(first: Access, second: Access) -> bool:
+    return first.site.block.name == second.site.block.name
+
+
 def _turn(store: Access, read: Access, uses: Uses, kernel: Function) -> tuple[list[Var], bool] | None:
     """The loops that decide which of the two comes first, and whether the store does within one iteration."""
     depth = 0 if is_stored_once(uses) else sharing_depth(kernel, uses)
     loops = Pair(store, read, depth, True).deciding_loops()
-    is_tangled = store.site is read.site and not (store.touch.place.certain and not store.touch.place.loops)
+    is_tangled = _in_one_block(store, read) and not (store.touch.place.certain and not store.touch.place.loops)
     return None if loops is None else (loops, is_tangled or uses.index(store) < uses.index(read))
 
 
@@ -121,7 +125,7 @@ def _check_inputs_stand(before: Function, after: Function, block: Block, buffer:
             was = _turn(old_store, old_read, old_uses[source], before)
             for read in moved if was else ():
                 now = _turn(new_store, read, new_uses[source], after)
-                looped = new_store.site is read.site and (new_store.touch.place.loops or not read.touch.place.certain)
+                looped = _in_one_block(new_store, read) and (new_store.touch.place.loops or not read.touch.place.certain)
                 if now and was and (now != was or looped or not set(was[0]) <= set(variables_of(home))):
                     raise Unproved(
                         f'block "{old_store.site.block.name}" may change {source.name} between the place where it is '

@@ -261,6 +261,8 @@ def _factor(kernel: Function, block: Block, loop: For, position: int) -> tuple[F
         every = [replace(updates[0], cells=(Load(target, tuple(axis.var for axis in axes)),))]
         clear = Block(fresh_name(kernel, f"{name}_clear"), (lane, *axes), partials.clear(every, index))
         total = Block(block.name, (combining, *axes), partials.combine(every, index), span=block.span)
+        if not loops_in(partial.body) and all(axis.kind != "R" for axis in partial.axes):
+            partial = replace(partial, body=rewrite_statements(partial.body, _as_store))
         kernel = replace_blocks(kernel, {block: partial})
         kernel = insert_before(kernel, site, depth, nest_following(clear, site, depth, {}), [name])
         spatial = []
