@@ -1,6 +1,7 @@
 """When two accesses touch one cell: quickly by the digits of their indices, or else exactly by isl."""
 
 from collections.abc import Sequence
+from math import gcd
 
 from kscript.analysis.accesses import Access
 from kscript.analysis.sites import shared_depth, variables_of, whatever_the_marks
@@ -35,8 +36,9 @@ def free_loops(first: Access, second: Access, depth: int) -> tuple[Var, ...] | N
     shared = first.path[: shared_depth([first.path, second.path])]
     equal = set(variables_of(shared[:depth]))
     for left, right in zip(first.indices, second.indices, strict=True):
-        if (left - right).constant and not left.has_data:
-            if all(var.role != "index" or var in equal for var in left.variables):
+        if (gap := (left - right).constant) and not left.has_data:
+            stride = gcd(*(scale for term, scale in left.terms.items() if term))  # 2 * i is never 2 * j + 1
+            if (stride and gap % stride) or all(var.role != "index" or var in equal for var in left.variables):
                 return None
     free = [level.var for level in shared[depth:] if level.index is None]
     same = {left.factor for left, right in zip(first.indices, second.indices, strict=True) if left == right}
