@@ -25,6 +25,7 @@ from kscript_llvm.values import ELEMENT, Value, constant
 
 _SHARED_ALIGNMENT = 1024  # a swizzled tile needs it
 _ALWAYS_FITS = 256  # threads in a block, however many registers each has
+_BAND_ROWS = 16
 _GLOBAL = "ptr addrspace(1)"
 _FIRST_NODE = 1 << 20  # above the metadata that the builder numbers
 
@@ -65,7 +66,7 @@ class DeviceModule:
         name = f"{_ascii(self.program.name).replace('.', '_')}_launch{len(self._annotations)}"
         copies = [effect for effect in find(Effect, launch.body) if effect.name == "copy_tensor"]
         maps = {_map_key(effect): effect.values[: len(effect.values) // 3] for effect in copies}
-        extents = [Let(loop.var, loop.stop) for loop in launch.along("blockIdx.x")[1:]]
+        extents = [Let(loop.var, loop.stop) for loop in launch.along("blockIdx.x")[not _is_banded(launch) :]]
         used = [each for each in free_names((*extents, *launch.body)) if each not in own]
         entry = Entry(
             name, sorted(used, key=lambda each: -each.dtype.bytes if isinstance(each, Var) else -16), block, maps
@@ -126,6 +127,11 @@ class DeviceModule:
         return _GLOBAL + " noalias readonly" * is_input
 
 
+def _is_banded(launch: Launch) -> bool:
+    """Whether blocks take the tiles of a product on tensor cores, which memory could not feed row by row."""
+    return len(launch.along("blockIdx.x")) > 1 and any("mma" in each.name for each in find(Effect, launch.body))
+
+
 def _constant(extent: Expr) -> int:
     assert isinstance(extent, Const)
     return int(extent.value)
@@ -165,26 +171,38 @@ class _KernelEmitter(StatementEmitter):
                 self.variables[parameter] = self.ops.cast(value, parameter.dtype)
         for axis in AXIS_LIMITS:
             if loops := launch.along(axis):
-                self._bind_axis(axis, loops)
+                self._bind_axis(axis, loops, axis == "blockIdx.x" and _is_banded(launch))
         self._lay_out_shared([each.buffer for each in find(Allocate, launch.body) if each.buffer.scope == "shared"])
         self.body(launch.body)
 
     def _generic(self, pointer: str) -> str:
         return self.function.pure(f"addrspacecast {_GLOBAL} {pointer} to ptr")
 
-    def _bind_axis(self, axis: str, loops: Sequence[For]) -> None:
+    def _bind_axis(self, axis: str, loops: Sequence[For], is_banded: bool) -> None:
         ops, register = self.ops, axis.replace("blockIdx", "ctaid").replace("threadIdx", "tid")
         extents = [_constant(loop.stop) if isinstance(loop.stop, Const) else AXIS_LIMITS[axis] for loop in loops]
         known = self.function.module.metadata(f"i32 0, i32 {min(max(prod(extents), 1), AXIS_LIMITS[axis])}")
         rest = Value(
             INT32, self.function.value(f"{ops.intrinsic(f'nvvm.read.ptx.sreg.{register}', 'i32')}, !range {known}")
         )
+        if is_banded:
+            rest = self._down_bands(rest, *(ops.cast(self.value(loop.stop), INT32) for loop in loops[-2:]))
         for loop, limit in zip(loops[::-1], extents[::-1], strict=True):
             digit = rest
             if loop is not loops[0]:
                 extent = ops.cast(self.value(loop.stop), INT32)
                 digit, rest = ops.op("urem", rest, extent), ops.op("udiv", rest, extent)
             self.variables[loop.var] = as_index(ops.convert("zext", digit, INT64), limit)
+
+    def _down_bands(self, number: Value, rows: Value, columns: Value) -> Value:
+        """Renumber blocks to go down the columns of a band of rows, so that those that run together share operands."""
+        op, band = self.ops.op, self.ops.elementwise("umin", rows, constant(_BAND_ROWS, INT32))
+        in_matrix = op("urem", number, op("mul", rows, columns))
+        in_band = op("urem", in_matrix, op("mul", band, columns))
+        rows_before = op("udiv", op("sub", in_matrix, in_band), columns)
+        height = self.ops.elementwise("umin", op("sub", rows, rows_before), band)
+        place = op("add", op("mul", op("urem", in_band, height), columns), op("udiv", in_band, height))
+        return op("add", op("sub", number, in_band), place)
 
     def _lay_out_shared(self, buffers: Sequence[Buffer]) -> None:
         """All of it is dynamic, since LLVM would load ahead from an array of known size, and so race.

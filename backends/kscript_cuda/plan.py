@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from math import prod
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +52,10 @@ class _Launch(NamedTuple):
     scalars: bytes
     can_fail: bool
     matrices: tuple[tuple[int, Matrix], ...]
+
+    @property
+    def needs_only_addresses(self) -> bool:
+        return len(self.slots) > 1 and not self.can_fail and not self.matrices
 
 
 class Plan:
@@ -152,12 +157,24 @@ class Run:
         except _Stop as stop:
             raise plan.error(stop, describe_call) from None
         self._steps = steps if len(steps) < _MOST_KEPT_STEPS else None
+        plain = [step for step in steps if isinstance(step, _Launch) and step.needs_only_addresses]
+        self._shortcut = list(map(self._direct, plain)) if len(plain) == len(steps) < _MOST_KEPT_STEPS else None
+
+    def _direct(self, step: _Launch) -> tuple[Any, ...]:
+        """Any address serves as that of a fault record which is never used."""
+        pick = itemgetter(0, *map(self._slots.index, step.slots[1:]))
+        launcher = self._plan.launchers[step.name]
+        return launcher, step.grid, step.block, step.packer.pack, pick, step.scalars, step.shared_bytes
 
     def _fresh_steps(self) -> Iterator[_Allocate | _Launch]:
         return self._plan.steps(self._plan.details["body"], self._values.copy())
 
     def __call__(self, addresses: Sequence[int], stream: object) -> list[object]:
         """`addresses` are those of the parameters, then of the results. Gives what must live until the call ends."""
+        if self._shortcut is not None:
+            for launch, grid, block, pack, pick, scalars, shared_bytes in self._shortcut:
+                launch(grid, block, pack(*pick(addresses)) + scalars, shared_bytes, stream)
+            return []
         places = dict(zip(self._slots, addresses, strict=True))
         places[_RECORD] = 0
         owners: dict[int, tuple[int, object]] = {}

@@ -69,16 +69,27 @@ class CudaCompiled(Compiled):
         self._known_calls.clear()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        values = args if not kwargs and len(args) == len(self.interface.parameters) else None
-        key, addresses, streams = summarize(values or self.interface.bind(args, kwargs), self._gpu)
-        if known := self._known_calls.get(key):
-            for first, second, low, high in known.gaps:
-                if low < addresses[first] - addresses[second] < high:
-                    break
-            else:
-                if not known.aliases or all(addresses[one] == addresses[other] for one, other in known.aliases):
-                    return self._launch(known.run, addresses, streams, True)
-        return self._call_afresh(self.interface.bind(args, kwargs), key)
+        if kwargs or (outcome := self.repeat(args)) is NotImplemented:
+            values = self.interface.bind(args, kwargs)
+            if (outcome := self.repeat(values)) is NotImplemented:
+                return self._call_afresh(values, summarize(values, self._gpu)[0])
+        return outcome
+
+    def repeat(self, values: Sequence[Any]) -> Any:
+        """Make a call if it is like an earlier one with arrays on the device, and otherwise give `NotImplemented`."""
+        if not self._known_calls:  # There may be no GPU to open.
+            return NotImplemented
+        key, addresses, streams = summarize(values, self._gpu)
+        if (known := self._known_calls.get(key)) is None:
+            return NotImplemented
+        run, aliases, gaps = known
+        for first, second, low, high in gaps:
+            if low < addresses[first] - addresses[second] < high:
+                return NotImplemented
+        for first, second in aliases:
+            if addresses[first] != addresses[second]:
+                return NotImplemented
+        return self._launch(run, addresses, streams, True)
 
     def _call_afresh(self, values: Sequence[Any], key: Hashable) -> Any:
         interface, gpu = self.interface, self._gpu

@@ -40,6 +40,7 @@ class Kernel(NativeCallable):
         self._source_key: object = None  # under which the cache is yet to learn the interface and the digest
         self._py_func: Callable[..., Any] | None = None
         self._compiled: dict[str, Compiled] = {}
+        self._repeat: Callable[[Sequence[Any]], Any] | None = None  # the quick way in, after a call on a GPU
 
     @classmethod
     def deferred(
@@ -84,6 +85,8 @@ class Kernel(NativeCallable):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Only the calls that the native entry does not take come here."""
+        if self._repeat and not kwargs and (outcome := self._repeat(args)) is not NotImplemented:
+            return outcome
         for value in (*args, *kwargs.values()):
             if hasattr(type(value), "__kscript_trace__"):  # inside @ks.function
                 return type(value).__kscript_trace__(self, args, kwargs)
@@ -94,6 +97,8 @@ class Kernel(NativeCallable):
         finally:
             if device == "cpu":
                 share_entry(compiled, self)
+            else:
+                self._repeat = getattr(compiled, "repeat", None)
 
     def for_call(self, device: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
         """What a call with these arguments runs on this device."""

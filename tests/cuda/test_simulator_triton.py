@@ -74,6 +74,20 @@ def test_products(arch, type, transposed, instruction):
     )
 
 
+def test_attention_which_keeps_a_factor_in_registers():
+    from by_triton import attention
+
+    signature = dict.fromkeys(("q", "k", "v", "out"), "*bf16") | {"length": "i32", "DEPTH": "constexpr"}
+    aligned = {(n,): [["tt.divisibility", 16]] for n in range(5)}
+    source = triton.compiler.ASTSource(attention, signature, {"DEPTH": 64}, aligned)
+    compiled = triton.compile(source, triton.backends.compiler.GPUTarget("cuda", 90, 32), {"num_warps": 8})
+    q, k, v, out = (each.copy() for each in np.random.default_rng(0).standard_normal((4, 256, 64)).astype("bfloat16"))
+    arguments = q, k, v, out, np.int32(256), np.uint64(0), np.uint64(0)
+    simulate(compiled.asm["ptx"], "attention", 2, 256, *arguments, shared_bytes=compiled.metadata.shared)
+    weights = np.exp(q.astype("f8") @ k.astype("f8").T / 8)
+    np.testing.assert_allclose(out.astype("f8"), weights / weights.sum(1)[:, None] @ v.astype("f8"), atol=0.01)
+
+
 def test_a_missing_wait_for_a_copy_is_a_race():
     ptx, shared_bytes = compile_for(80, matmul, "*fp16", TRANSPOSED=False)
     with pytest.raises(SimulationError, match="asynchronous copy is still writing"):

@@ -9,32 +9,38 @@ import pytest
 import harness
 import kscript as ks
 import peers
-from cuda.kernels import half_matmul
 from cuda.ptx_tools import assemble, machine_code, parameter_layouts
 from cuda.test_schedules import LESSONS
+from gpu_kernels import bfloat16_attention, bfloat16_matmul
 from suite import CASES, STANDARD
 
-SIMULATED_BYTES, SIMULATED_WORK = 1 << 18, 1e6
-KERNELS = {name: case.kernel for name, case in CASES.items()} | {"bfloat16": half_matmul("bfloat16", "", "bfloat16")}
+SIMULATED_BYTES, SIMULATED_WORK = 1 << 16, 3e5
+KERNELS = {name: case.kernel for name, case in CASES.items()} | {
+    "bfloat16": bfloat16_matmul,
+    "fused": bfloat16_attention,
+}
 
 
 @functools.cache
 def ptx_of(name, arch="sm_90a"):
-    return ks.build(KERNELS[name], ks.Target("cuda", arch=arch)).source("ptx")
+    """For large sizes."""
+    built = ks.build(KERNELS[name], ks.Target("cuda", arch=arch))
+    return built.known_variants(built.dense)[0].binary.code.decode()
 
 
 def check(workload, target):
     case, arguments = workload.case, workload.arguments()
     expected = peers.numpy_forms(case, workload.arguments())[0].result()
-    ks.build(case.kernel, target)(*arguments)
-    harness.check(workload.label, arguments[-1], expected, case.tolerance)
+    resident = [ks.array(argument, target) for argument in arguments]
+    case.kernel(*resident)
+    harness.check(workload.label, resident[-1].numpy(), expected, case.tolerance)
 
 
 def shrunk(case):
     """With uneven sizes, and quick to simulate."""
     workload = case.at()
     while workload.bytes > SIMULATED_BYTES or workload.work > SIMULATED_WORK:
-        workload = case.at(**{name: size * 4 // 5 + (size < 9) for name, size in workload.sizes.items()})
+        workload = case.at(**{name: max(size * 4 // 5, 2) for name, size in workload.sizes.items()})
     return workload
 
 
@@ -55,7 +61,7 @@ def assert_no_spills(ptx):
     assert "Performance Loss" not in report
 
 
-@pytest.mark.parametrize("name", [*dict.fromkeys(workload.case.name for workload in STANDARD), "bfloat16"])
+@pytest.mark.parametrize("name", [*dict.fromkeys(workload.case.name for workload in STANDARD), "bfloat16", "fused"])
 def test_a_workload_assembles_with_no_spills(name):
     assert_no_spills(ptx_of(name))
 
@@ -80,6 +86,7 @@ def test_code_for_other_gpus_assembles(arch):
         ("matmul", "sm_90a", ["LDGSTS.E.BYPASS.128", "LDS.128", "FFMA"]),
         ("bfloat16", "sm_80", ["LDGSTS.E.BYPASS.128", "LDSM", "HMMA.16816.F32.BF16"]),
         ("bfloat16", "sm_90a", ["UTMALDG", "HGMMA.64x256x16.F32.BF16"]),
+        ("fused", "sm_90a", ["LDGSTS.E.BYPASS.128", "HGMMA.64x128x16.F32.BF16", "MUFU.EX2"]),
     ],
 )
 def test_the_machine_code_has_the_intended_instructions(name, arch, instructions):

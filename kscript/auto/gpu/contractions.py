@@ -10,8 +10,9 @@ from kscript.auto.gpu.binding import copies_that_fit, fused, rows_are_aligned
 from kscript.auto.nest import Nest, extent_of, is_box, names, volume
 from kscript.auto.patterns import distance, is_contiguous, mentions, operations
 from kscript.auto.planner import Planner
+from kscript.ir.dtypes import FLOAT32
 from kscript.ir.launches import WIDEST_ACCESS
-from kscript.ir.nodes import For, Load
+from kscript.ir.nodes import Binary, For, Load, Reduce
 from kscript.ir.tensor_cores import best_product
 from kscript.schedule.caches import distinct_reads
 
@@ -81,6 +82,14 @@ def _intrinsic_for(plan: Planner, way: Contraction, depth: For) -> str:
     return best_product(plan.target)
 
 
+def _is_plain(way: Contraction) -> bool:
+    """Whether it is a product of two float32 matrices, of which the second needs no turning."""
+    match way.site.block.body:
+        case (Reduce("add", _, (Binary("mul", Load(), Load()) as product,)),) if product.dtype is FLOAT32:
+            return len(way.reducing) == 1 and is_contiguous(way.panels[0], way.columns.var)
+    return False
+
+
 def _tiling(plan: Planner, way: Contraction, depth: For, intrinsic: str, is_large: bool) -> _Tiling:
     name, height = way.site.block.name, _fitting(way.rows, 128 if is_large else 64, 16)
     width = _fitting(way.columns, 256 if is_large and intrinsic == "wgmma" else 128 if is_large else 64, 16)
@@ -92,6 +101,9 @@ def _tiling(plan: Planner, way: Contraction, depth: For, intrinsic: str, is_larg
         return _Tiling((warps[0], height // warps[0]), (warps[1], width // warps[1]), 32, 4, intrinsic)
     lanes, along = min(WIDEST_ACCESS // way.result.touch.buffer.dtype.bytes, 4), min(height // 2, 16)
     across = min(width // lanes, 16)
+    # 16 x 8 sums in a thread take a third fewer reads of shared memory than 8 x 8, but leave few registers spare.
+    if _is_plain(way) and (height, width) == (128, 128):
+        along = plan.knob(f"{name}.row_threads", 8, (16,))
     deep = _fitting(depth, 1 << min(_TILE_DEPTH // (volume(_window(way, depth)).constant or 1), 16).bit_length() - 1, 1)
     return _Tiling((along, height // along), (across, lanes), deep, 3, repeats=width // lanes // across)
 

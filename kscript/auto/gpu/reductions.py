@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from kscript.analysis.inits import reduction_loops
-from kscript.auto.gpu.binding import THREADS, across_threads, fused, lanes_for
+from kscript.auto.gpu.binding import THREADS, across_threads, fused, lanes_for, rows_are_aligned
 from kscript.auto.gpu.maps import coalescing_order, thread_for_each
 from kscript.auto.lanes import flat_suffix
 from kscript.auto.nest import Nest, is_box, names, volume
@@ -13,6 +13,7 @@ from kscript.auto.planner import Planner
 from kscript.ir.nodes import For
 
 _STEPS = 16  # of each thread, in a block that reduces one piece of a long range
+_PIECE_ROWS = 256
 _LONG = 1 << 15
 
 
@@ -45,6 +46,8 @@ def reduce_in_pieces(plan: Planner, nest: Nest, rows: Sequence[For]) -> bool:
     with plan.all_or_nothing():
         order = coalescing_order(plan, nest, loops)
         lanes = lanes_for(nest, order[-1]) if is_innermost and len(flat_suffix(nest, order)) == len(order) else 1
+        if lanes > 1 and len(order) == 1:  # With no tail to test for, several loads can be in flight.
+            rows_are_aligned(plan, (each for each in nest.arrays if mentions(each, order[0].var)), lanes)
         steps = plan.knob(f"{nest.sites[0].block.name}.steps", _STEPS if is_innermost else 1, (1, 4, 16, 64))
         pieces, rest = sch.split(fused(plan, names(order)), steps * THREADS * lanes)
         sch.rfactor(pieces, len(rows) and -1)
@@ -63,3 +66,15 @@ def reduce_in_pieces(plan: Planner, nest: Nest, rows: Sequence[For]) -> bool:
             plan.done.add(name)
         return True
     return False
+
+
+def columns_in_pieces(plan: Planner, nest: Nest, columns: Sequence[For]) -> list[str]:
+    """Reduce each piece of a tall array's rows apart. Gives the outermost loop of each nest that comes of it."""
+    sch, blocks = plan.sch, [site.block.name for site in nest.sites]
+    with plan.all_or_nothing():
+        pieces, _ = sch.split(fused(plan, names(nest.chain[len(columns) :])), _PIECE_ROWS)
+        sch.rfactor(pieces, 0)
+        for name in blocks:
+            plan.separate(name, 0)
+        return [nest.loop.name, *(plan.loops_of(name)[0] for name in blocks)]
+    return []

@@ -3,18 +3,19 @@
 from collections.abc import Sequence
 from itertools import takewhile
 
+from kscript.arith.poly import Poly
 from kscript.auto.fusion import independent_first, inline_producers, is_marked, merge_rows
 from kscript.auto.gpu.attention import fuse_attention
 from kscript.auto.gpu.binding import THREADS, across_threads, fused, lanes_for, rows_are_aligned, threads_for
 from kscript.auto.gpu.contractions import find_contraction, schedule_contraction
 from kscript.auto.gpu.maps import coalescing_order, thread_for_each, transposes
-from kscript.auto.gpu.reductions import is_scatter, reduce_in_pieces, scatter
+from kscript.auto.gpu.reductions import columns_in_pieces, is_scatter, reduce_in_pieces, scatter
 from kscript.auto.lanes import flat_suffix
 from kscript.auto.nest import Nest, extent_of, is_box, names, volume
 from kscript.auto.patterns import lane_cost
 from kscript.auto.planner import Planner
 from kscript.auto.reductions import widen_totals
-from kscript.ir.launches import WARP
+from kscript.ir.launches import MOST_THREADS, WARP
 from kscript.ir.nodes import Block, For, LoopKind, Unravel
 from kscript.ir.traverse import find
 
@@ -22,6 +23,7 @@ _RECOMPUTED_OPERATIONS = 200  # A GPU computes much in the time that it takes to
 _LONG_ROW = 512
 _SHORT_ROW = 16
 _LONG_COLUMN = 64
+_TALL = 1024  # rows, beyond half as many as there are columns
 _COLUMN_WARPS = 16
 _MANY_ROWS = 64
 _ENOUGH_THREADS = 1 << 16
@@ -163,17 +165,31 @@ def _with_rows(plan: Planner, nest: Nest, rows: list[For]) -> None:
         shared = [loop for loop in _statements(plan, rows[-1].name) if not nest.is_ordered(loop)]
         is_long = bool(shared) and is_box(rows) and plan.at_least(volume(plan.nest(shared[0].name).chain), _LONG_COLUMN)
         if is_long and not plan.at_least(volume(rows), _ENOUGH_THREADS, False):
-            return _warps_share_columns(plan, nest, rows)
+            is_tall = is_one_reduction and not nest.depth and plan.at_least(volume(inner) - volume(rows) // 2, _TALL)
+            for name in (is_tall and columns_in_pieces(plan, nest, rows)) or [nest.loop.name]:
+                part = plan.nest(name)
+                _warps_share_columns(plan, part, list(takewhile(part.is_independent, part.chain)))
+                plan.done.update(_blocks(part.loop))
+            return None
         return thread_for_each(plan, nest, rows)
     if plan.at_least(length, _LONG_ROW):
         is_few = is_one_reduction and not nest.depth and not plan.at_least(volume(rows), _MANY_ROWS)
         if not (is_few and reduce_in_pieces(plan, nest, rows)):
-            _block_for_each(plan, nest, rows, along, threads_for(length // 8, THREADS if length.constant else 128))
+            _block_for_each(plan, nest, rows, along, _threads_for_row(plan, nest, length))
     elif plan.at_least(length, _SHORT_ROW):
         _block_for_each(plan, nest, rows, along, WARP)
     else:
         thread_for_each(plan, nest, rows)
     return None
+
+
+def _threads_for_row(plan: Planner, nest: Nest, length: Poly) -> int:
+    """Rows that are read again get so many that the rows in progress stay in the first-level cache."""
+    if len(nest.children) < 2:
+        return threads_for(length // 8, THREADS if length.constant else 128)
+    if length.constant:
+        return threads_for(length // 8, MOST_THREADS)
+    return next((threads for threads in (128, 512) if not plan.at_least(length, 16 * threads, False)), MOST_THREADS)
 
 
 def _warps_share_columns(plan: Planner, nest: Nest, rows: list[For]) -> None:
@@ -187,7 +203,7 @@ def _warps_share_columns(plan: Planner, nest: Nest, rows: list[For]) -> None:
 
 def _block_for_each(plan: Planner, nest: Nest, rows: list[For], along: For, threads: int) -> None:
     sch, order = plan.sch, coalescing_order(plan, nest, rows)
-    threads = plan.knob(f"{nest.sites[0].block.name}.threads", threads, (32, 64, 128, 256, 512))
+    threads = plan.knob(f"{nest.sites[0].block.name}.threads", threads, (32, 64, 128, 256, 512, 1024))
     lanes, arrays = lanes_for(nest, along), [access for access in nest.arrays if nest.under(access, along)]
     is_wide = (threads > WARP or extent_of(along).constant is not None) and lanes > 1
     is_wide = is_wide and rows_are_aligned(

@@ -31,7 +31,10 @@ def leaf(*body: Stmt, guard: Iterable[Expr] = ()) -> Block:
 
 
 def open_blocks(body: Body) -> Body:
-    """Inside a block, only `unroll` and `vectorize` keep their effect: it runs on one thread."""
+    """Inside a block, only `unroll` and `vectorize` keep their effect: it runs on one thread.
+
+    A GPU has no use for `stream`, and from here on a streaming store is one that a pipeline fetches ahead.
+    """
 
     def in_one_thread(stmt: Stmt) -> Stmt:
         if isinstance(stmt, For) and stmt.kind in (LoopKind.THREAD, LoopKind.PARALLEL):
@@ -42,7 +45,7 @@ def open_blocks(body: Body) -> Body:
         if isinstance(stmt, Block):
             inner = substitute(stmt.body, {axis.var: axis.binding for axis in stmt.axes})
             guard = tuple(term for condition in stmt.guard for term in conjuncts(condition))
-            return replace(stmt, axes=(), body=rewrite_statements(inner, in_one_thread), guard=guard)
+            return replace(stmt, axes=(), body=rewrite_statements(inner, in_one_thread), guard=guard, streaming=False)
         if isinstance(stmt, Unravel):
             return guarded(substitute(stmt.body, digits_of(stmt)), in_range(stmt))
         return stmt

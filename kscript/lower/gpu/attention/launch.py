@@ -1,4 +1,4 @@
-"""The launch: a block takes 128 queries through the keys a tile at a time, and rescales its sums as the maximum grows."""
+"""The launch: a block takes 128 queries through tiles of keys, and rescales its sums as the maximum grows."""
 
 import math
 from dataclasses import replace
