@@ -37,6 +37,22 @@ def expression(a, b):
     return a * b - 4.1 * a > 2.5 * b
 
 
+def gather(x, indices, out):
+    for i in range(len(out)):
+        out[i] = x[indices[i]]
+    return out
+
+
+def smoothed(start, steps):
+    u, v = start.copy(), start.copy()
+    for _ in range(steps):
+        for i in range(1, u.shape[0] - 1):
+            for j in range(1, u.shape[1] - 1):
+                v[i, j] = 0.25 * (u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
+        u, v = v, u
+    return u
+
+
 def filter_with(container):
     def positives(a):
         kept = container()
@@ -90,6 +106,17 @@ def main():
 
     compare(table, "sum of 1e6 int64 (numba in parallel)", ks.kernel(total), parallel(total_in_parallel), integers)
     compare(table, "array expression, 1e6 (numba in parallel)", ks.kernel(expression), parallel(expression), a, b)
+    for size in (10_000, MILLION):
+        args = a[:size], rng.integers(size, size=size), np.empty(size)
+        compare(table, f"gather of {size:.0e} (numba checks no index)", ks.kernel(gather), numba.njit(gather), *args)
+    compare(
+        table,
+        "20 sweeps of 500² that swap arrays",
+        ks.kernel(smoothed),
+        numba.njit(smoothed),
+        rng.random((500, 500)),
+        20,
+    )
     ours, theirs = ks.kernel(filters[0]), numba.njit(filters[1])
     for share, values in (("half", a), ("a tenth", a - 1.28), ("all", abs(a))):
         compare(table, f"filter 1e6 into a list, keeping {share}", ours, theirs, values)

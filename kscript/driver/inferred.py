@@ -16,6 +16,7 @@ from kscript.driver.spreading import Constant, is_special, leaves, typed_source
 from kscript.errors import KernelError
 from kscript.ir.dtypes import DTYPES
 from kscript.ir.limits import deep_recursion
+from kscript.runtime.device import device_of
 from kscript.runtime.dlpack import describing_function
 from kscript.script.annotations import Buffer, ElementType
 from kscript.script.containers import Container
@@ -182,7 +183,12 @@ class InferredKernel(_Choosing, Kernel):
         return spread
 
     def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
-        return self.serving(args, kwargs, lambda typed: typed)
+        def pick(typed: Kernel) -> Callable[..., Any]:
+            """A kernel with containers has no native entry, and would look up its device at every call."""
+            is_direct = typed.interface.needs_python and device_of((*args, *kwargs.values())) == "cpu"
+            return typed.for_device("cpu") if is_direct else typed
+
+        return self.serving(args, kwargs, pick)
 
     def _kernel_for(self, arguments: Mapping[str, Any], signature: Signature) -> Kernel:
         values = [arguments[name] for name in self.source.untyped]

@@ -16,24 +16,33 @@ MAX_UNROLLED_COPIES = 4096  # of one statement, over all the unrolled loops arou
 MAX_INDEX_SCALAR = 1 << 47  # integer scalars that take part in index arithmetic, which must not wrap
 
 _FRAMES_PER_LEVEL = 12
-_OBJECTS_PER_COLLECTION = 50_000
+_OBJECTS_PER_COLLECTION = 500_000
 _depth_lock = threading.RLock()
 # A fork waits for the compile in progress, whose thread would never release the lock in the child.
 os.register_at_fork(before=_depth_lock.acquire, after_in_parent=_depth_lock.release, after_in_child=_depth_lock.release)
 
 
 @contextmanager
-def deep_recursion() -> Iterator[None]:
-    """Let the recursive passes reach `MAX_EXPRESSION_DEPTH`. One thread compiles at a time.
+def rare_collections() -> Iterator[None]:
+    """Run the cycle collector less often: the compiler makes many objects and few cycles."""
+    young, *older = gc.get_threshold()
+    is_frequent = 0 < young < _OBJECTS_PER_COLLECTION  # unless another thread has been here, and will restore it
+    if is_frequent:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION, *older)
+    try:
+        yield
+    finally:
+        if is_frequent:
+            gc.set_threshold(young, *older)
 
-    The cycle collector runs less often meanwhile: the passes make many objects and few cycles.
-    """
-    with _depth_lock:
-        limit, (young, *older) = sys.getrecursionlimit(), gc.get_threshold()
-        gc.set_threshold(young and max(young, _OBJECTS_PER_COLLECTION), *older)
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Let the recursive passes reach `MAX_EXPRESSION_DEPTH`. One thread compiles at a time."""
+    with _depth_lock, rare_collections():
+        limit = sys.getrecursionlimit()
         sys.setrecursionlimit(max(limit, _FRAMES_PER_LEVEL * MAX_EXPRESSION_DEPTH))
         try:
             yield
         finally:
             sys.setrecursionlimit(limit)
-            gc.set_threshold(young, *older)

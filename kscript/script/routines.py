@@ -133,8 +133,10 @@ def _sorted_with(keys: Any, order: Any) -> Any:
             middle, stop = min(start + width, count), min(start + 2 * width, count)
             left, right = start, middle
             for place in range(start, stop):
-                swaps = left == middle or (right < stop and _is_before(keys[row, right], keys[row, left]))
-                taken = right if swaps else left
+                # Without a branch, which would be guessed wrong half of the time.
+                is_lower = _is_before(keys[row, min(right, stop - 1)], keys[row, min(left, middle - 1)])
+                swaps = (left == middle) | (right < stop) & is_lower
+                taken = left + (right - left) * int(swaps)
                 keys[1 - row, place] = keys[row, taken]
                 if order is not None:
                     order[1 - row, place] = order[row, taken]

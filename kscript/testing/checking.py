@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from kscript.ir.limits import rare_collections
 from kscript.ir.nodes import Var
 from kscript.target import Target, as_target
 from kscript.testing.bounded import Freedom
@@ -61,10 +62,11 @@ def check(
     number, `(lowest, highest)`, a strategy or a function that changes the drawn array, for all data or by parameter.
     """
     __tracebackhide__ = True
-    checker = Checker(thing, reference, max_examples, sizes, elements, seed)
-    subject = subject_of(thing, target)
-    checker.draw(max_examples, checker.domain.boundaries(subject.scheduled, as_target(target).vector_bytes))
-    checker.check(subject)
+    with rare_collections():
+        checker = Checker(thing, reference, max_examples, sizes, elements, seed)
+        subject = subject_of(thing, target)
+        checker.draw(max_examples, checker.domain.boundaries(subject.scheduled, as_target(target).vector_bytes))
+        checker.check(subject)
 
 
 class Checker:

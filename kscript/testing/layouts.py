@@ -1,5 +1,6 @@
 """Arrays laid out in the ways that callers have them, inside a larger allocation whose other bytes are guards."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 
@@ -49,7 +50,7 @@ def place(contents: Array, layout: Layout) -> Placed:
         shape = (*shape[:-1], shape[-1] + _ROW_PADDING)
     elif contents.ndim and layout is Layout.STRIDED:
         shape = (*shape[:-1], shape[-1] * 2)
-    size = int(np.prod(shape)) * item
+    size = math.prod(shape) * item
     guards = poison(as_dtype(contents.dtype), ((size + 2 * _GUARD_BYTES + 2 * _ALIGNMENT) // item,))
     storage = guards.view(np.uint8)
     start = _GUARD_BYTES + -storage.ctypes.data % _ALIGNMENT + {Layout.OFFSET: item, Layout.UNALIGNED: 1}.get(layout, 0)

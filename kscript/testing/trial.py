@@ -77,7 +77,7 @@ class Trials:
         case, expected, evaluation = trial.case, trial.expected, trial.evaluation
         if isinstance(evaluation, ReadsUnwritten):
             return Failure(case, runners[0], f"{evaluation}.")
-        is_evidence = False
+        is_evidence, passed = False, set()  # the runners mostly agree to the bit
         for runner in runners:
             try:
                 arrays = run(runner, self.domain, case)
@@ -87,6 +87,9 @@ class Trials:
                 if (got := arrays[buffer]).shape != answer.shape:
                     shapes = f"{buffer.name} has the shape {got.shape}, but {self.oracle.name} gives {answer.shape}."
                     return Failure(case, runner, shapes)
+                if (bits := (buffer, got.dtype, got.tobytes())) in passed:
+                    continue
+                passed.add(bits)
                 verdict = self.standard.judge(buffer, got, expected, evaluation)
                 if verdict.wrong.any():
                     return Failure(case, runner, Difference(buffer, got, verdict))

@@ -131,4 +131,5 @@ def test_tuples_are_spread():
     A = np.arange(12).reshape(3, 4)
     assert_same(window((1, 2), (A, A)), (np.int64(26), np.ones((1, 2))))
     assert_same(window((1, 2), shape=(2, 1), arrays=(A, -2 * A)), (np.int64(-16), np.ones((2, 1))))
-    assert window.signatures[0] == ((int, int), (ks.int64[:, :],) * 2, window.signatures[0][2])
+    assert window.signatures[0][:2] == ((int, int), (ks.int64[:, :],) * 2)
+    assert run(parse("def f(n, steps=(1, 2)):\n    return n * steps[1]"), 4) == 8

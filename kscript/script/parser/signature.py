@@ -133,12 +133,17 @@ def parameters(context: Context, source: Source, sizes: dict[str, Expr]) -> list
     return params
 
 
+def _as_python(given: object) -> object:
+    if isinstance(given, Value) and isinstance(given.expr, Const):
+        return given.expr.value if given.weak else given.dtype.numpy.type(given.expr.value)
+    return tuple(map(_as_python, given)) if type(given) is tuple else given
+
+
 def default_values(source: Source) -> dict[str, object]:
     """As Python or numpy numbers, even where the source is text that Python never ran."""
-    context, found = Context(source, Plan(), set(), Elements({})), {}
-    for formal in formals(source):
-        if formal.default:
-            given = found[formal.node.arg] = default_of(context, source, {}, formal)
-            if isinstance(given, Value) and isinstance(given.expr, Const):
-                found[formal.node.arg] = given.expr.value if given.weak else given.dtype.numpy.type(given.expr.value)
-    return found
+    context = Context(source, Plan(), set(), Elements({}))
+    return {
+        formal.node.arg: _as_python(default_of(context, source, {}, formal))
+        for formal in formals(source)
+        if formal.default
+    }
