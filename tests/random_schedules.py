@@ -1,5 +1,6 @@
 """Random schedules of one kernel, put through everything that must hold for each."""
 
+import math
 from itertools import islice
 
 import kscript as ks
@@ -9,12 +10,16 @@ from kscript.testing.schedules import checked_schedules
 from kscript.testing.subject import Runner, Subject
 
 TEXT_EVERY = 4  # schedules, since parsing one costs as much as compiling it
+MOST_CELLS_IN_PYTHON = 2000  # a schedule may recompute a whole buffer for each cell of another
 
 
 def check_text(sch, small):
     """The printed schedule parses back to itself, and Python running it gets the kernel's results."""
     parsed = ks.parse(sch.script())
     assert parsed == sch.kernel, f"roundtrip\n{sch.script()}{parsed.script()}"
+    fixed = (math.prod(getattr(size, "value", 1) for size in buffer.shape) for buffer in sch.function.arguments)
+    if max(fixed, default=0) > MOST_CELLS_IN_PYTHON:
+        return
     try:
         small.check(Subject([Runner(parsed.py_func, "sch.kernel.py_func")]))
     except Untestable:

@@ -54,7 +54,8 @@ def flip(m: Any) -> Any:
 
 
 def linspace(start: Any, stop: Any, num: Any = 50) -> Any:
-    points = np.arange(num) * ((float(stop) - float(start)) / max(num - 1, 1)) + float(start)
+    kind = np.result_type(start, stop, 1.0).type
+    points = np.arange(num, dtype=kind) * ((kind(stop) - kind(start)) / max(num - 1, 1)) + kind(start)
     if num > 1:
         points[num - 1] = stop
     return points

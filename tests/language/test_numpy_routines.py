@@ -12,7 +12,7 @@ from language.support import as_numpy_does, assert_same, run
     [
         "return np.linalg.norm(A), np.linalg.norm(n), np.linalg.norm(a, 1), np.linalg.norm(A, np.inf, axis=1)",
         "return np.outer(a, n), np.cross(a[:3], A[1, :3]), np.trace(A), np.diag(n), np.eye(len(a), dtype='f4')",
-        "return np.diff(A), np.diff(a > 0), np.roll(a, -9), np.flip(A), np.linspace(a[0], 9, len(a))",
+        "return np.diff(A), np.diff(a > 0), np.roll(a, -9), np.flip(A), np.linspace(np.float32(a[0]), 9, len(a))",
         "a[2] = np.nan; return np.nansum(a), np.nanmean(a), np.isclose(a, a + 1e-9), np.allclose(n, n + 1)",
         "return np.where(a > 0)[0], np.bincount(n), np.concatenate((A, A[1:] > 0)), 3 in n, a.std(ddof=1)",
         "a[2] = np.nan; return np.sort(a), np.argsort(n, kind='stable'), np.median(a), np.median(A)",

@@ -316,8 +316,6 @@ def _bound_handler(callee: object) -> Handler | None:
 
 
 def _pick(context: Context, node: ast.Call) -> object:
-    if len(node.args) == 1 and ast.unparse(node.func).endswith("where"):
-        return apply(library.HANDLERS[np.nonzero], context, node)
     if len(node.args) != 3 or node.keywords:
         raise KernelError(f"{ast.unparse(node.func)} takes a condition and two values, by position")
     test = expressions.evaluate(context, node.args[0])
@@ -351,6 +349,8 @@ def _refusal(callee: object, name: str) -> KernelError:
 
 def call(context: Context, node: ast.Call) -> object:
     callee = expressions.evaluate(context, node.func)
+    if callee is np.where and len(node.args) == 1:
+        callee = np.nonzero
     if handler := _bound_handler(callee) or _handlers().get(id(callee)):
         return apply(handler, context, node, *[callee.owner] if isinstance(callee, Method) else ())
     if callee is functions.if_then_else or callee is np.where:

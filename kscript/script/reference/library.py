@@ -154,7 +154,6 @@ def _replacements() -> Mapping[int, Callable[..., Value]]:
         np.ones_like: partial(_new_like, 1),
         np.full: _full,
         np.argsort: lambda a, kind=None: np.argsort(a, kind="stable"),
-        np.linspace: lambda start, stop, num=50: np.linspace(float(start), float(stop), num),
         builtins.sum: lambda items: np.sum(np.asarray(items if hasattr(items, "__array__") else list(items))),
         np.full_like: _full_like,
         builtins.float: lambda x: float(x) if isinstance(x, str) else weakened(x, _FLOAT64),
