@@ -4,8 +4,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from kscript.ir.build import conjuncts
+from kscript.ir.containers import ACCESSES
 from kscript.ir.dtypes import BOOL, DTYPES, INT64, DType
 from kscript.ir.intrinsics import MATH
 from kscript.ir.nodes import (
@@ -18,6 +20,7 @@ from kscript.ir.nodes import (
     If,
     Jump,
     Let,
+    Load,
     LoopKind,
     Prefetch,
     Reduce,
@@ -75,10 +78,24 @@ class StatementEmitter(ExpressionEmitter):
     def spread(self, loop: For) -> None:
         """Emit a loop whose iterations belong to different threads."""
 
+    def _sharing_values(self, body: Body) -> set[int]:
+        """The stores that may use what those just before them worked out, since none changes what another reads."""
+        followers: set[int] = set()
+        for _, pairs in groupby(enumerate(body), lambda pair: isinstance(pair[1], Store)):
+            stores = {number: stmt for number, stmt in pairs if isinstance(stmt, Store)}
+            if len(stores) > 1:
+                used = list(all_expressions(tuple(stores.values())))
+                read = {self.storages[expr.buffer].group for expr in used if isinstance(expr, Load)}
+                is_plain = not any(isinstance(expr, Call) and expr.name in ACCESSES for expr in used)
+                if is_plain and read.isdisjoint(self.storages[stmt.buffer].group for stmt in stores.values()):
+                    followers.update(list(stores)[1:])
+        return followers
+
     def body(self, body: Body) -> None:
-        outer = self.mask
-        for stmt in body:
-            self.known = {}
+        outer, followers = self.mask, self._sharing_values(body)
+        for number, stmt in enumerate(body):
+            if number not in followers:
+                self.known = {}
             self.statement(stmt)
             if isinstance(stmt, Jump):
                 break
