@@ -1,6 +1,6 @@
 """From a graph with static shapes to a `Plan`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -40,18 +40,20 @@ def _label(step: FusedKernel | Call) -> str:
     return heaviest.label or step.name
 
 
-def _launch_of(step: FusedKernel | Call) -> tuple[Function, list[tuple[Node, Spec]]]:
+def _launch_of(step: FusedKernel | Call, known: dict[Hashable, Function]) -> tuple[Function, list[tuple[Node, Spec]]]:
     """A kernel that allocates no result, and the value for each of its parameters."""
     if isinstance(step, FusedKernel):
         nodes = [*step.inputs, *step.outputs]
-        return step.function(returns=False), [(node, _spec(node, step.memory_shape(node))) for node in nodes]
+        if (structure := step.structure) not in known:
+            known[structure] = step.function(returns=False)
+        return known[structure], [(node, _spec(node, step.memory_shape(node))) for node in nodes]
     function, made = step.kernel.function, {node.position: node for node in step.outputs}
-    known = {
+    scalars = {
         param.value: int(node.value)
         for param, node in zip(function.params, step.inputs, strict=True)
         if isinstance(param.value, Var) and isinstance(node, Constant) and node.dtype.is_integer
     }
-    sizes = bind_shapes(function, [node.shape for node in step.inputs], known)
+    sizes = bind_shapes(function, [node.shape for node in step.inputs], scalars)
     nodes = list(step.inputs)
     for position, result in enumerate(function.results, len(nodes)):
         shape = tuple(evaluate(length, sizes) for length in result.buffer.shape)
@@ -71,9 +73,10 @@ def compile_plan(graph: Graph, target: Target, progress: Progress = iter) -> Pla
         if isinstance(step, Call) or (isinstance(step, FusedKernel) and any(volume(x.shape) for x in step.outputs))
     ]
     kernels: dict[Any, int] = {}
+    functions: dict[Hashable, Function] = {}
     calls = []
     for step in progress(working):
-        function, operands = _launch_of(step)
+        function, operands = _launch_of(step, functions)
         calls.append((kernels.setdefault(shared(function, target), len(kernels)), operands, _label(step)))
 
     blocks = {memory_of(node): block for block, node in enumerate([*graph.inputs, *outputs])}

@@ -1,7 +1,7 @@
 """The kernel of a group of fused operations: their formulas, composed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -93,6 +93,23 @@ class FusedKernel:
             return ops.reshape(ops.stored(array, node.name), shape=node.shape)
         tensors[node] = array.tensor or ops.to_tensor(array, node.name)
         return ops.reshape(ops.of_tensor(tensors[node]), shape=node.shape)
+
+    @property
+    def structure(self) -> Hashable:
+        """Equal for kernels that compute the same from other operands."""
+        numbers = {node: number for number, node in enumerate(dict.fromkeys([*self.inputs, *self._nodes]))}
+
+        def origin(node: Node) -> Hashable:
+            if node in self.inputs:
+                return None
+            if isinstance(node, Constant):
+                return node.value.tobytes()
+            assert isinstance(node, Operation)
+            operands = tuple(map(numbers.get, node.inputs))
+            return node.operator, exact(sorted(node.attributes.items())), operands, node in self._stored
+
+        values = ((exact(node.shape), node.dtype, origin(node)) for node in numbers)
+        return self._fastmath, tuple(map(numbers.get, self.outputs)), *values
 
     def function(self, returns: bool) -> Function:
         """With `returns`, it takes scalars as numbers and allocates its outputs. Otherwise all are arrays passed in."""

@@ -1,5 +1,6 @@
 """Runs a `Plan`: on the CPU in one native call, and on a GPU a launch at a time."""
 
+import ctypes
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -17,6 +18,12 @@ def _naming_the_layer(error: Exception, label: str) -> Exception:
     return error
 
 
+def _return_freed_memory() -> None:
+    """Compiling frees several copies of the weights, which glibc would keep."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 class HostRunner:
     """Each call that is under way has an arena of its own, so that threads may share a model."""
 
@@ -24,6 +31,7 @@ class HostRunner:
         self._plan = plan
         self._codes = [kernel.dense_code() for kernel in plan.kernels]  # type: ignore[attr-defined]
         self._idle: deque[tuple[NativeSequence, object]] = deque()
+        _return_freed_memory()
 
     def _workspace(self) -> tuple[NativeSequence, object]:
         plan, arena = self._plan, empty(self._plan.arena_bytes, "uint8")

@@ -121,9 +121,15 @@ def reduce_axes(shape: Iterable[Dim]) -> tuple[list[te.ReduceAxis], list[Poly]]:
     return axes, index
 
 
+def _is_sum_of_counts(fact: Poly) -> bool:
+    """Sizes and the variables of loops are never negative."""
+    counts = (isinstance(factor, Var) and factor.role in ("index", "size") for factor in fact.factors())
+    return all(counts) and all(scale > 0 for scale in fact.terms.values())
+
+
 def if_all(facts: Iterable[Poly], then: Callable[[], Formula], otherwise: Callable[[], Formula]) -> Formula:
     """`then` where no fact is negative. A side that cannot be picked is not built, as its indices may be invalid."""
-    undecided = [fact for fact in facts if fact.constant is None or fact.constant < 0]
+    undecided = [fact for fact in facts if not _is_sum_of_counts(fact)]
     if any(fact.constant is not None for fact in undecided):
         return otherwise()
     if not undecided:

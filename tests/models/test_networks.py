@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import kscript as ks
+from models import random_networks
 from models.networks import assert_matches, classifier, network, reference
 
 
@@ -38,6 +39,11 @@ def test_convolutions(shape, weights, attributes, is_winograd, rng):
     model = network(text, w=weights, b=weights[:1])
     assert ("winograd_input" in operations(model, "cpu")) == is_winograd
     run_both(model, rng)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_networks(seed):
+    random_networks.check(seed)
 
 
 def residual_block():

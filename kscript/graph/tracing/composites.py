@@ -32,7 +32,7 @@ def _kron(a: Any, b: Any) -> Any:
 
 @implements(np.cross, np.linalg.cross)
 def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
-    u, v = (np.moveaxis(lift(x), axis, 0) for x in (a, b))
+    u, v = (np.moveaxis(x, axis, 0) for x in (a, b))
     if u.shape[0] != 3 or v.shape[0] != 3:
         raise ValueError("a traced cross product takes vectors of length 3")
     return np.stack([u[i] * v[j] - u[j] * v[i] for i, j in ((1, 2), (2, 0), (0, 1))], axis)
@@ -40,9 +40,9 @@ def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
 
 @implements(np.trapezoid)
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
-    heights = np.moveaxis(lift(y), axis, -1)
+    heights = np.moveaxis(y, axis, -1)
     if x is not None:
-        dx = np.diff(lift(x) if lift(x).ndim == 1 else np.moveaxis(lift(x), axis, -1))
+        dx = np.diff(lift(x) if lift(x).ndim == 1 else np.moveaxis(x, axis, -1))
     return (dx * (heights[..., 1:] + heights[..., :-1]) / 2.0).sum(-1)
 
 
