@@ -97,7 +97,7 @@ def choose_blocking(plan: Planner, way: Contraction, is_matrix: bool, threads: b
     if columns.constant:
         width = min(width, 1 << (columns.constant - 1).bit_length())
     depth = plan.knob(f"{block}.depth", 256 if staged else 512, (128, 256, 512, 1024)) if is_deep else None
-    packed = [panel for panel in way.panels if is_packable(panel, way.columns)]
+    packed = [panel for panel in way.panels if is_packable(panel, way)]
     is_reused = is_wide or (is_deep and not slab_tasks) or not threads
     if columns.constant in range(width + 1) or not plan.knob(f"{block}.pack", is_reused, (0, 1)):
         packed = [panel for panel in packed if not is_contiguous(panel, way.columns.var)]

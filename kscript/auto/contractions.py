@@ -33,12 +33,13 @@ class Contraction:
     others: list[Access]
 
 
-def is_packable(read: Access, columns: For) -> bool:
-    """Whether a copy of what one panel reads is no larger than what it reads."""
-    plain = all(isinstance(index.factor, Var) or index.is_fixed for index in read.over_axes.indices)
-    plain &= any(index.factor is columns.var for index in read.indices)
-    once = sum(columns.var in index.variables for index in read.indices) == 1
-    return plain and once and not to_poly(columns.start).terms
+def is_packable(read: Access, way: Contraction) -> bool:
+    """Whether a copy of what one panel reads is no larger than what it reads: each loop has an axis to itself."""
+    inside = {way.columns.var, *(loop.var for loop in way.reducing)}
+    moving = [index.part_with(inside) for index in read.indices]
+    plain = all(isinstance(part.factor, Var) or not part.terms for part in moving)
+    once = [part.factor for part in moving].count(way.columns.var) == 1
+    return plain and once and not to_poly(way.columns.start).terms
 
 
 def pairings(nest: Nest, site: Site) -> list[Contraction]:
@@ -74,8 +75,8 @@ def find_contraction(plan: Planner, nest: Nest, site: Site) -> Contraction | Non
         return None
     best = ways[0]
     # A window, such as a convolution's input, is better broadcast than loaded in vectors, if the weights can fill them.
-    if not all(is_packable(panel, best.columns) for panel in best.panels):
-        turned = [w for w in ways if w.rows is best.columns and all(is_packable(p, w.columns) for p in w.panels)]
+    if not all(is_packable(panel, best) for panel in best.panels):
+        turned = [w for w in ways if w.rows is best.columns and all(is_packable(p, w) for p in w.panels)]
         lanes = plan.lanes(best.result.touch.buffer.dtype.bytes)
         if turned and plan.at_least(extent_of(turned[0].columns), lanes + lanes // 2):
             return turned[0]

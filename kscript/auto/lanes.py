@@ -44,7 +44,9 @@ def is_flat(nest: Nest, loops: Sequence[For]) -> bool:
             is_clamped = any(isinstance(factor, Atom) for index in access.indices for factor in index.factors())
             if steps[0] is None or steps[1] is None or is_clamped or steps[0] != steps[1] * extent_of(inner):
                 return False
-    return is_box(loops) and not any(_uses_position(site.block) for site in nest.sites)
+    guarded = variables(*(condition for site in nest.sites for condition in site.block.guard))
+    is_whole = guarded.isdisjoint(loop.var for loop in loops)
+    return is_box(loops) and is_whole and not any(_uses_position(site.block) for site in nest.sites)
 
 
 def _uses_position(block: Block) -> bool:
@@ -188,6 +190,7 @@ def run_across(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, thr
     elif rows and is_box(order):
         is_stencil = _shares_loads(nest, rows[-1]) and len(nest.children) < 2 and not any(map(nest.is_ordered, inner))
         jam = _JAMMED_ROWS if inner or len(nest.arrays) > _MANY_TAPS else 1
+        is_stencil &= all(is_contiguous(access, vector.var) for access in nest.arrays if access.touch.writes)
         if is_stencil and (jam := plan.knob(f"{name}.jam", jam, (1, 2, 3, 4))) > 1:
             tasks[-1], row = sch.split(tasks[-1], jam)
             sch.reorder(lanes, *names(inner), row)

@@ -36,7 +36,7 @@ def stage(plan: Planner, way: Contraction, block: str, read: Access, loop: str) 
 
 
 def _panel_layout(read: Access, column: int, reducing: list[For], width: int | None) -> str:
-    depths = [n for loop in reducing for n, index in enumerate(read.indices) if index.factor is loop.var]
+    depths = [n for loop in reducing for n, index in enumerate(read.indices) if loop.var in index.variables]
     rest = [n for n in range(len(read.indices)) if n != column and n not in depths]
     panel, lane = ([f"i{column} // {width}"], f"i{column} % {width}") if width else ([], f"i{column}")
     places = [*(f"i{n}" for n in rest), *panel, *(f"i{n}" for n in depths), lane]
@@ -49,9 +49,13 @@ def pack(
     """Make the panels inside `loop`, or else up front."""
     sch = plan.sch
     copy = _copy_of(plan, way, block, read, way.columns, "local" if loop else "global")
-    column = next(n for n, index in enumerate(read.indices) if index.factor is way.columns.var)
-    if not plan.attempt("transform_layout", copy, copy, _panel_layout(read, column, way.reducing, width)):
-        # Padding would hide an operand that is too narrow, where only the call knows its size.
+    column = next(n for n, index in enumerate(read.indices) if way.columns.var in index.variables)
+    is_aligned, panels = (
+        read.indices[column].factor is way.columns.var,
+        _panel_layout(read, column, way.reducing, width),
+    )
+    # Padding is refused if it would hide that an operand is too narrow, where only the call knows its size.
+    if not (is_aligned and plan.attempt("transform_layout", copy, copy, panels)):
         sch.transform_layout(copy, copy, _panel_layout(read, column, way.reducing, None))
     if loop:
         sch.compute_at(copy, loop, True)

@@ -125,7 +125,9 @@ def _check_inputs_stand(before: Function, after: Function, block: Block, buffer:
             was = _turn(old_store, old_read, old_uses[source], before)
             for read in moved if was else ():
                 now = _turn(new_store, read, new_uses[source], after)
-                looped = _in_one_block(new_store, read) and (new_store.touch.place.loops or not read.touch.place.certain)
+                looped = _in_one_block(new_store, read) and (
+                    new_store.touch.place.loops or not read.touch.place.certain
+                )
                 if now and was and (now != was or looped or not set(was[0]) <= set(variables_of(home))):
                     raise Unproved(
                         f'block "{old_store.site.block.name}" may change {source.name} between the place where it is '

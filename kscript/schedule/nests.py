@@ -161,10 +161,10 @@ def _last_needed(axis: Axis, values: Iterable[tuple[Poly | None, Access]]) -> tu
     """`(step, offset)` if the furthest producer instance that an instance waits for is at `step * axis + offset`."""
     steps, offsets = set(), []
     for value, read in values:
-        linear = None if value is None else value.linear_in(axis.var)
+        own = read.over_axes
+        linear = None if value is None else own.tidy(value).linear_in(axis.var)
         if linear is None or not linear[0].constant:
             return None
-        own = read.over_axes
         window = {each.var for each in read.site.block.axes if each.kind == "R"}
         window |= set(variables_of(own.path[len(own.site.block.axes) :]))
         offset = own.context.upper(linear[1], window - {axis.var})

@@ -38,7 +38,14 @@ def _uses_under(kernel: Function, buffers: list[Buffer], loop: For) -> list[Acce
     return [use for buffer in buffers for use in uses.get(buffer, ()) if use.site.depth_of(loop.var)]
 
 
-@primitive('compute block "{block}" at loop {loop}')
+def _consumers_outside(kernel: Function, block: Block, loop: For, *_: object) -> str:
+    every = consumers(kernel, block)
+    outside = [each.name for each in every if each not in blocks_in([loop])]
+    is_split = 0 < len(outside) < len(every)
+    return f"Its consumers outside that loop may have to move in first: {', '.join(outside)}." if is_split else ""
+
+
+@primitive('compute block "{block}" at loop {loop}', _consumers_outside)
 def compute_at(kernel: Function, block: Block, loop: For, preserve_unit_loops: bool = False) -> Proposal:
     """Move a producer into a loop of its consumers, to make just what each iteration needs. Overlaps are recomputed."""
     path_to(kernel, loop)
