@@ -28,6 +28,11 @@ _FEWEST_SAMPLES = 3
 _CHANGEABLE = (list, dict, List, Dict)
 
 
+def time_unit(seconds: float) -> tuple[str, float]:
+    """The unit to show this time in, and its seconds."""
+    return next((unit for unit in (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6)) if seconds >= unit[1]), ("ns", 1e-9))
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class Timing:
     """The seconds that one call took in each sample, with the floating-point operations and the bytes of one call."""
@@ -61,8 +66,7 @@ class Timing:
         return self.bytes / self.median / 1e9
 
     def __repr__(self) -> str:
-        units = (("s", 1.0), ("ms", 1e-3), ("µs", 1e-6))
-        unit, scale = next((entry for entry in units if self.median >= entry[1]), ("ns", 1e-9))
+        unit, scale = time_unit(self.median)
         median, spread, least = (f"{seconds / scale:.4g}" for seconds in (self.median, self.spread, self.min))
         rates = (f", {rate:.4g} {name}" for rate, name in ((self.gflops, "GFLOP/s"), (self.gbps, "GB/s")) if rate)
         return f"{median} {unit} ± {spread} (min {least} {unit}){''.join(rates)}"
@@ -79,6 +83,13 @@ def _arrays_in(values: Sequence[Any]) -> Iterator[tuple[Any, Array]]:
         elif hasattr(value, "__dlpack__"):
             with suppress(BufferError):
                 yield value, _view(value)
+
+
+def _bytes_moved(arguments: Sequence[Any], result: Any) -> int:
+    """A result that is one of the arguments has been counted."""
+    given = list(_arrays_in(arguments))
+    fresh = [pair for pair in _arrays_in([result]) if not any(pair[0] is value for value, _ in given)]
+    return sum(view.nbytes for _, view in (*given, *fresh))
 
 
 class _Snapshot:
@@ -162,7 +173,7 @@ def benchmark(fn: Any, /, *args: Any, **kwargs: Any) -> Timing:
         written = [value for each, value in zip(fn.interface.parameters, values, strict=True) if each.written]
     before = _Snapshot(written)
     try:
-        moved = sum(view.nbytes for _, view in _arrays_in([*values, fn(*args, **kwargs)]))
+        moved = _bytes_moved(values, fn(*args, **kwargs))
         samples = tuple(_samples(timer_for(fn, args, kwargs), written, before))
     finally:
         before.restore()

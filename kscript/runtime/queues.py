@@ -134,6 +134,7 @@ class Queue:
             try:
                 while not event.done:
                     if isinstance(error := self._run_first(), KeyboardInterrupt):
+                        self._report(error)
                         raise error
             finally:
                 self._turn.release()
@@ -142,14 +143,14 @@ class Queue:
         event, error = self._pending[0], None
         assert event._task is not None
         fn, args, kwargs, earlier, context = event._task
+        for other in earlier:
+            other._block()  # Ctrl-C here leaves the task pending.
+            if (error := other._error) is not None:
+                event.cancelled = True
+                break
         try:
             self._running_thread = threading.get_ident()
-            for other in earlier:
-                other._block()
-                if other._error is not None:
-                    error, event.cancelled = other._error, True
-                    break
-            else:
+            if error is None:
                 start = time.perf_counter()
                 with self._stream:
                     event._value = context.run(fn, *args, **kwargs)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
+from kscript.driver.benchmark import time_unit
 from kscript.tune.messages import Status
 
 
 def _duration(seconds: float) -> str:
-    unit, scale = next((unit for unit in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)) if seconds >= unit[1]), ("ns", 1e-9))
+    unit, scale = time_unit(seconds)
     return f"{seconds / scale:.4g} {unit}"
 
 

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import kscript as ks
-from calls.kernels import count_up, gather, matmul, poison, whole_numbers
+from calls.kernels import count_up, gather, matmul, negated, poison, whole_numbers
 from kscript.driver import benchmark
 
 
@@ -49,3 +49,8 @@ def test_a_kernel_without_annotations_and_its_list(make):
     assert list(items) == [5]
     ks.Queue().submit(bump, items).wait()
     assert list(items) == [6]
+
+
+def test_a_returned_parameter_is_counted_once():
+    x, out = np.ones((2, 100), np.float32)
+    assert ks.benchmark(negated, x, out).bytes == 800

@@ -140,3 +140,18 @@ def test_the_example_of_overlapping_batches(tmp_path):
     example["main"](tmp_path / "timeline.json")
     names = [event["name"] for event in json.loads((tmp_path / "timeline.json").read_text())["traceEvents"]]
     assert names.count("decode") == names.count("dense_relu") == example["BATCHES"]
+
+
+def test_ctrl_c_in_a_wait_leaves_a_task_that_has_not_begun(monkeypatch):
+    def interrupted(event, timeout=None):
+        if threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+        block(event, timeout)
+
+    gate, block = threading.Event(), ks.Event._block
+    later = ks.Queue().submit(abs, -7, after=ks.Queue().submit(gate.wait, 60))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ks.Event, "_block", interrupted)
+        later.wait()
+    gate.set()
+    assert later.result() == 7
