@@ -53,6 +53,17 @@ CASES = {
         """,
         "get_blocks()",
     ),
+    "rfactor leaves an axis of one value": (
+        """
+        def f(x: ks.float64[1, 1], out: ks.float64[1], like: ks.int8[N]):
+            for i in range(1):
+                best = ks.float64(1)
+                for j, k in ks.grid(1, N):
+                    best = max(best, x[j, i])
+                out[i] = best
+        """,
+        "rfactor('k', -1)",
+    ),
     "a short loop moves inwards": (
         """
         def f(x: ks.uint8[4], out: ks.uint8[4, 4]):

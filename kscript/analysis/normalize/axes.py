@@ -14,6 +14,7 @@ from kscript.analysis.touches import touches
 from kscript.analysis.validate import check_coverage
 from kscript.arith.intervals import Context
 from kscript.errors import KernelError
+from kscript.ir.build import is_const
 from kscript.ir.names import Names
 from kscript.ir.nodes import Axis, Block, Body, Expr, For, Function, Stmt, Unravel, Var
 from kscript.ir.traverse import (
@@ -73,7 +74,8 @@ def _check_init(block: Block) -> None:
         if axis.kind == "R" and axis.var in _outer_indices(block.init):
             problem = f"the init runs before the reduction starts, but it uses the reduction axis {axis.var.name}"
             raise KernelError(problem, block.span, hint="An axis that picks the cell is spatial: declare it with S.")
-        if axis.kind == "S" and axis.var not in picking and not any(each.kind == "R" for each in block.axes):
+        picks = axis.var in picking or (is_const(axis.start, 0) and is_const(axis.stop, 1))  # one value needs no index
+        if axis.kind == "S" and not picks and not any(each.kind == "R" for each in block.axes):
             problem = f"{axis.var.name} is declared spatial, but it does not pick the cell that the block writes"
             raise KernelError(problem, block.span, hint="Declare it with R, or ks.axis.reduce.")
 
