@@ -86,6 +86,7 @@ def _unpack(context: Context, target: ast.Tuple | ast.List, thing: object) -> No
         raise context.error(f"only a tuple or an array can be unpacked, but this gets {describe(thing)}", target)
     if len(thing) != len(target.elts):
         raise context.error(f"{len(target.elts)} targets cannot take {len(thing)} values", target)
+    thing = rebinding.swapped(context, target.elts, thing)
     parts = [
         context.settle(part, "saved", context.span(element))
         if _may_change(context, target.elts[:position], part)

@@ -8,14 +8,15 @@ import ast
 from collections.abc import Hashable, Iterator, Sequence
 
 from kscript.arith.convert import to_poly
-from kscript.errors import KernelError
+from kscript.errors import KernelError, Span
 from kscript.ir.containers import ContainerType
-from kscript.ir.nodes import Buffer
+from kscript.ir.nodes import Buffer, Load, Store, Var
 from kscript.script.parser import array_calls, arrays, containers, temporaries
 from kscript.script.parser.context import Context, Copy, Moment, Node
 from kscript.script.parser.flow import Binding, Definition, Holder, reaching
 from kscript.script.parser.liveness import live_after
 from kscript.script.parser.values import Array, Computed, Container, Method, describe, whole
+from kscript.te.loops import nest
 
 
 def _buffers(thing: object) -> list[Buffer]:
@@ -39,6 +40,12 @@ def _new_storage(context: Context, name: str, node: ast.expr, model: Array | Com
     return whole(buffer)
 
 
+def _require_shape(context: Context, storage: Array, thing: Array | Computed, span: Span) -> None:
+    for wanted, given in zip(storage.shape, thing.shape, strict=True):
+        problem = "in a loop or a branch, a name must keep its shape"
+        arrays.require_equal(context, span, to_poly(wanted), to_poly(given), problem)
+
+
 def _fill(context: Context, node: ast.expr, storage: Array | Container, thing: object) -> None:
     span = context.span(node)
     if isinstance(storage, Container):
@@ -46,9 +53,7 @@ def _fill(context: Context, node: ast.expr, storage: Array | Container, thing: o
         containers.extend(context, node, storage, thing)
         return
     assert isinstance(thing, (Array, Computed))
-    for wanted, given in zip(storage.shape, thing.shape, strict=True):
-        problem = "in a loop or a branch, a name must keep its shape"
-        arrays.require_equal(context, span, to_poly(wanted), to_poly(given), problem)
+    _require_shape(context, storage, thing, span)
     arrays.overwrite(context, storage, thing, span)
 
 
@@ -83,13 +88,33 @@ def held(context: Context, holder: Holder, place: Node) -> object:
     return storage
 
 
+def _storage(context: Context, target: ast.expr) -> Array | Container | None:
+    holder = context.holder(context.key(target, target.id), target.id) if isinstance(target, ast.Name) else None
+    return context.held[holder.first][0] if holder and holder.first in context.held else None
+
+
+def swapped(context: Context, targets: Sequence[ast.expr], things: tuple[object, ...]) -> tuple[object, ...]:
+    """Do `u, v = v, u` in one pass, and give each name's own storage to assign. Anything else stays as it is."""
+    match tuple(_storage(context, target) for target in targets):
+        case (Array() as u, Array() as v) if things == (v, u) and u != v and _type_name(u) == _type_name(v):
+            span, at = context.span(targets[0]), tuple(Var(f"i{axis}") for axis in range(len(u.shape)))
+            _require_shape(context, u, v, span)
+            saved = context.new_scalar("saved", u.dtype)
+            moves = (saved, (), u.load(at)), (u.buffer, at, v.load(at)), (v.buffer, at, Load(saved, ()))
+            for stmt in nest(list(at), u.shape, tuple(Store(*move, span) for move in moves)):
+                context.emit(stmt)
+            for target, new, old in zip(targets, (u, v), (v, u), strict=True):
+                context.frame.copies.append(Copy(ast.unparse(target), new.buffer, [old.buffer], span))
+            return u, v
+    return things
+
+
 def kept_from(context: Context, targets: Sequence[ast.expr], node: ast.expr, thing: object) -> object:
     """`thing`, or a copy if assigning to `targets` would overwrite it."""
     if isinstance(thing, tuple):
         return tuple(kept_from(context, targets, node, part) for part in thing)
     names = [part for target in targets for part in ast.walk(target) if isinstance(part, ast.Name)]
-    holders = filter(None, (context.holder(context.key(name, name.id), name.id) for name in names))
-    overwritten = [context.held[holder.first][0].buffer for holder in holders if holder.first in context.held]
+    overwritten = _buffers(tuple(_storage(context, name) for name in names))
     if not isinstance(thing, (Array, Container)) or thing.buffer not in overwritten:
         return thing
     copy = _new_storage(context, "saved", ast.copy_location(ast.Constant(None), node), thing)
