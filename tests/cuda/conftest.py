@@ -1,3 +1,4 @@
+import ml_dtypes  # noqa: F401  (numpy then knows "bfloat16" by name)
 import pytest
 
 from kscript.target import device_name

@@ -70,6 +70,30 @@ def test_atomics_count_exactly(dtype, target, rng):
     np.testing.assert_array_equal(counts, np.bincount(at))
 
 
+def test_a_streamed_store_stays_a_store(target):
+    sch = ks.Schedule(parse("def f(a: ks.float32[N], b: ks.float32[N]):\n    for i in range(N):\n        b[i] = a[i]"))
+    sch.stream("b")
+    sch.bind("i", "blockIdx.x")
+    a, b = np.arange(10, dtype=np.float32).reshape(2, 5)
+    sch.build(target)(a, b)
+    np.testing.assert_array_equal(b, range(5))
+
+
+def test_a_tall_array_is_reduced_in_pieces_and_as_pairs_of_narrow_integers(target, rng):
+    text = """
+def column_tops(x: ks.int16[M, N], tops: ks.int16[N]):
+    for j in range(N):
+        tops[j] = -9
+        for i in range(M):
+            tops[j] = max(tops[j], x[i, j])
+"""
+    built = ks.build(parse(text), ks.Target(target, arch="sm_90") if target == "cuda-sim" else target)
+    x, tops = rng.integers(-30_000, 30_000, (1301, 37), np.int16), np.empty(37, np.int16)
+    built(x, tops)
+    assert built.source("ptx").count(".entry") == 2
+    np.testing.assert_array_equal(tops, x.max(0))
+
+
 def tiled(side=8):
     sch = ks.Schedule(matmul.specialize(M=2 * side, N=side, K=4 * side))
     (block, row), (slab, _) = sch.split("i", side), sch.split("k", side)

@@ -12,6 +12,7 @@ import peers
 from cuda.ptx_tools import assemble, machine_code, parameter_layouts
 from cuda.test_schedules import LESSONS
 from gpu_kernels import bfloat16_attention, bfloat16_matmul
+from language.support import parse
 from suite import CASES, STANDARD
 
 SIMULATED_BYTES, SIMULATED_WORK = 1 << 16, 3e5
@@ -64,6 +65,17 @@ def assert_no_spills(ptx):
 @pytest.mark.parametrize("name", [*dict.fromkeys(workload.case.name for workload in STANDARD), "bfloat16", "fused"])
 def test_a_workload_assembles_with_no_spills(name):
     assert_no_spills(ptx_of(name))
+
+
+def test_products_overlap_when_the_sums_start_from_memory():
+    text = """
+def gram(a: ks.float16[64, 8 * K], out: ks.float32[64, 64]):
+    for i, j, k in ks.grid(64, 64, 8 * K):
+        out[i, j] += a[i, k] * a[j, k]
+"""
+    ptx = ks.build(parse(text), ks.Target("cuda", arch="sm_90a")).source("ptx")
+    assert "wgmma" in ptx
+    assert_no_spills(ptx)
 
 
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.stem)

@@ -1,6 +1,7 @@
 """Integer arithmetic, bit operations, moves and predicates. Float forms of the same names go to `floats`."""
 
 from functools import reduce
+from typing import Any
 
 import numpy as np
 
@@ -31,8 +32,17 @@ def _bits(type: str) -> int:
     return 8 * TYPES[type].itemsize
 
 
+def _on_pairs(decoder: Decoder, operator: Function, half: np.dtype[Any]) -> Action:
+    def compute(*words: Lanes) -> Lanes:
+        return operator(*(np.array(each).view(half) for each in np.broadcast_arrays(*words))).view(np.uint32)
+
+    return decoder.compute(compute, "b32", "b32")
+
+
 @decodes(*_OPERATORS)
 def _operator(decoder: Decoder) -> Action:
+    if pairs := decoder.take("s16x2", "u16x2"):
+        return _on_pairs(decoder, _OPERATORS[decoder.name], TYPES[pairs[:3]])
     type = decoder.type()
     if is_float(type):
         return floats.arithmetic(decoder, type)

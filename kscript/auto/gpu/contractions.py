@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from kscript.analysis.accesses import Access
 from kscript.analysis.products import as_matrix, factors_of
 from kscript.arith.convert import to_expr, to_poly
+from kscript.arith.poly import Poly
 from kscript.auto.contractions import Contraction, epilogues_of, pairings
 from kscript.auto.gpu.binding import copies_that_fit, fused, rows_are_aligned
 from kscript.auto.nest import Nest, extent_of, is_box, names, volume
@@ -12,14 +13,17 @@ from kscript.auto.patterns import distance, is_contiguous, mentions, operations
 from kscript.auto.planner import Planner
 from kscript.ir.dtypes import FLOAT32
 from kscript.ir.launches import WIDEST_ACCESS
-from kscript.ir.nodes import Binary, For, Load, Reduce
+from kscript.ir.nodes import Binary, For, Load, Reduce, Var
 from kscript.ir.tensor_cores import best_product
+from kscript.lower.gpu.pipeline import lower
 from kscript.schedule.caches import distinct_reads
+from kscript.schedule.edit import site_for
 
 _FEWEST = 8  # rows and columns that are worth a tile
 _MANY_RESULTS = 1 << 21  # enough for large tiles to fill a GPU
 _LARGEST_WINDOW = 27
 _TILE_DEPTH = 48  # at most, counting the cells of a window
+_LONGEST_SIDE = 256
 _HEAVY_OPERATIONS = 12
 _ROOM = 64 << 10  # shared bytes for a block's tiles, which lets a few blocks share a processor
 
@@ -108,15 +112,23 @@ def _tiling(plan: Planner, way: Contraction, depth: For, intrinsic: str, is_larg
     return _Tiling((along, height // along), (across, lanes), deep, 3, repeats=width // lanes // across)
 
 
+def _fills_tiles(extent: Poly) -> bool:
+    """Whether it is a multiple of any tile's side, or a size that may be larger than all of them."""
+    return extent % _LONGEST_SIDE == 0 or (isinstance(extent.factor, Var) and extent.factor.role == "size")
+
+
 def schedule_contraction(plan: Planner, nest: Nest, way: Contraction) -> bool:
     """The nest must hold this block alone."""
     depth, is_light = _deepest(way), operations(way.site.block.body) <= _HEAVY_OPERATIONS
     is_large = (
         is_light and way.result.touch.buffer.dtype.bytes <= 4 and plan.at_least(volume(way.spatial), _MANY_RESULTS)
     )
-    for intrinsic in dict.fromkeys((_intrinsic_for(plan, way, depth), "")):
+    best, extents = _intrinsic_for(plan, way, depth), list(map(extent_of, (way.rows, way.columns, depth)))
+    for intrinsic in dict.fromkeys((best, best and "mma", "")):
         with plan.all_or_nothing():
             _tile(plan, way, depth, _tiling(plan, way, depth, intrinsic, is_large))
+            if intrinsic and (plan.sch.function.requires or not all(map(_fills_tiles, extents))):
+                lower(plan.sch.function, plan.target)  # A tile shrinks to a short array, and may then not serve.
             return True
     return False
 
@@ -177,7 +189,8 @@ def _write_results(plan: Planner, way: Contraction, home: str, is_wide: bool) ->
 
 def _fetch(plan: Planner, way: Contraction, read: Access, slab: str, tiling: _Tiling, is_aligned: bool) -> str:
     sch, buffer = plan.sch, read.touch.buffer
-    which = distinct_reads(way.site.block, buffer).index(tuple(map(to_poly, read.touch.indices)))
+    block = site_for(sch.function, way.site.block.name).block  # Another read of the buffer may be cached by now.
+    which = distinct_reads(block, buffer).index(tuple(map(to_poly, read.touch.indices)))
     tile = sch.cache_read(way.site.block.name, buffer.name, "shared", which)
     plan.done.add(tile)
     columns = [axis for axis, index in enumerate(read.indices) if way.columns.var in index.variables]

@@ -91,7 +91,7 @@ def _schedule_nest(plan: Planner, nest: Nest) -> bool:
 
 
 def _depth(plan: Planner, nest: Nest) -> int:
-    return plan.sch.get_loops(nest.sites[0].block.name).index(nest.loop.name)
+    return plan.loops_of(nest.sites[0].block.name).index(nest.loop.name)
 
 
 def _without_rows(plan: Planner, nest: Nest) -> None:
@@ -129,8 +129,7 @@ def _in_one_block(plan: Planner, name: str, threads: int, is_wide: bool = True, 
                 if is_wide and is_innermost and len(flat_suffix(nest, flat)) == len(flat)
                 else 1
             )
-            loop = fused(plan, names(flat))
-            steps = across_threads(plan, loop, threads, lanes, axis)
+            steps = across_threads(plan, fused(plan, names(flat)), threads, lanes, axis)
             if is_innermost and len(flat) == len(nest.loops):
                 plan.unroll_if_short(steps, 4)
             return

@@ -34,7 +34,7 @@ from kscript.lower.gpu.multiples import in_multiples
 from kscript.lower.gpu.padding import pad_tiles
 from kscript.lower.gpu.reductions import gather_reductions
 from kscript.lower.gpu.sharing import share_tiles
-from kscript.lower.gpu.tensorize import fence_tiles, tensorize_loops
+from kscript.lower.gpu.tensorize import fence_tiles, tensorize_loops, wait_only_after_products
 from kscript.lower.gpu.threads import bind_axes, find_threads, is_higher_digit
 from kscript.lower.gpu.uniform import even_out_loops, for_every_thread
 from kscript.lower.gpu.virtual import interleave_virtual_threads
@@ -89,7 +89,7 @@ def _launch(body: Body, scope: Scope, target: Target, ordered: Collection[Var], 
     body = place_temporaries(gather_reductions(body, threads), threads)
     body = insert_barriers(pipeline_loops(body, threads, target), threads, may_alias)
     body = simplify(fence_tiles(for_every_thread(body, threads)), threads.scope)
-    return threads.launch(hoist_guards(body, threads.scope))
+    return threads.launch(wait_only_after_products(hoist_guards(body, threads.scope)))
 
 
 def _for_any_sizes(function: Function) -> Function:

@@ -11,9 +11,9 @@ from kscript.errors import ScheduleError
 from kscript.ir.build import ZERO, number
 from kscript.ir.dtypes import BOOL, UINT32
 from kscript.ir.launches import VIRTUAL_AXES
-from kscript.ir.nodes import Allocate, Body, Buffer, Const, Effect, For, Load, LoopKind, Store, Var
+from kscript.ir.nodes import Allocate, Body, Buffer, Compare, Const, Effect, For, If, Load, LoopKind, Stmt, Store, Var
 from kscript.ir.tensor_cores import TENSOR_INTRINSICS
-from kscript.ir.traverse import find, rewrite_statements, variables
+from kscript.ir.traverse import find, map_bodies, rewrite_statements, variables
 from kscript.lower.gpu.barriers import BARRIER
 from kscript.lower.gpu.fragments import Fragment, unrolled
 from kscript.lower.gpu.swizzle import CHUNK, WIDEST_PANEL, Swizzled
@@ -53,6 +53,18 @@ def fence_tiles(body: Body) -> Body:
     if "wgmma" not in names or "copy_tensor" in names:
         return body
     return rewrite_statements(body, lambda stmt: (Effect("fence_proxy"), stmt) if stmt is BARRIER else stmt)
+
+
+def wait_only_after_products(body: Body) -> Body:
+    """If a loop that never ran led to the wait after it, ptxas would blame the sums' init and overlap no products."""
+    result: list[Stmt] = []
+    for stmt in body:
+        loop, is_wait = result[-1] if result else None, isinstance(stmt, Effect) and stmt.name == "wait_products"
+        if is_wait and isinstance(loop, For):
+            result[-1] = If(Compare("lt", loop.start, loop.stop), (loop, stmt))
+        else:
+            result.append(map_bodies(stmt, wait_only_after_products))
+    return tuple(result)
 
 
 def _tensorized(body: Body, outer: For, threads: Threads, ordered: Collection[Var]) -> Body:

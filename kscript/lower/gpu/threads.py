@@ -111,7 +111,8 @@ def find_threads(body: Body, scope: Scope) -> tuple[Threads, Body]:
     """Also gives the body without the loops that are `outer`."""
     outer: list[For] = []
     while len(body) == 1 and isinstance(body[0], For) and is_higher_digit(body[0]):
-        outer, body, scope = [*outer, body[0]], body[0].body, scope.inside(body[0])
+        outer.append(body[0])
+        body, scope = outer[-1].body, scope.inside(outer[-1])
     extents: dict[str, Poly] = {}
     seen: set[For] = set()
     for _, path in leaves(body):

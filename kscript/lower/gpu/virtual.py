@@ -10,6 +10,8 @@ from kscript.ir.traverse import rewrite_statements, variables
 from kscript.lower.gpu.leaves import depends_on, leaves, map_allocations, outputs, with_leading_axes
 from kscript.lower.queries import allocated, extent_of, uses
 
+_MOST_UNROLLED = 8
+
 
 def interleave_virtual_threads(body: Body) -> Body:
     return rewrite_statements(
@@ -41,6 +43,7 @@ def _sunk(loop: For) -> Body:
             f"loop {loop.name} is bound to {loop.thread_axis}, but its extent is not a constant", loop.span
         )
     blocks, buffers = _varying(loop)
+    kind = LoopKind.UNROLLED if extent <= _MOST_UNROLLED else LoopKind.SERIAL
 
     def sink(body: Body) -> Body:
         result: list[Stmt] = []
@@ -48,7 +51,7 @@ def _sunk(loop: For) -> Body:
             if isinstance(stmt, Allocate) or (isinstance(stmt, For) and not _stays_whole(stmt, loop)):
                 stmt = replace(stmt, body=sink(stmt.body))
             elif any(block in blocks for block, _ in leaves((stmt,))):
-                stmt = For(loop.var, loop.start, loop.stop, (stmt,), LoopKind.UNROLLED)
+                stmt = For(loop.var, loop.start, loop.stop, (stmt,), kind)
             result.append(stmt)
         return tuple(result)
 

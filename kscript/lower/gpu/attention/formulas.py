@@ -131,7 +131,7 @@ class _Row:
 
     def _assign(self, store: Store, value: Expr, path: Path, repeats: int = 0) -> None:
         loop, indices, others = self._place(Load(store.buffer, store.indices), path)
-        extent, earlier = loop and to_poly(loop.stop), self.contents.get(store.buffer)
+        extent, earlier = to_poly(loop.stop) if loop else None, self.contents.get(store.buffer)
         is_whole = earlier is None or (earlier.indices, earlier.extent) == (indices, extent)
         _require(len(others) == repeats and is_whole, f"{store.buffer.name} is not written once for each cell")
         rename = substitution({loop.var: _CELL} if loop else {})

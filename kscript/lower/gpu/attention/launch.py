@@ -147,7 +147,7 @@ class _Launch:
             For(tile, ZERO, to_expr(ceil_div(self._most_keys, self._keys)), steady),
             self._finish(),
         )
-        buffers = [each.buffer for each in (self._top, self._total, self._mix, *self._tiles)]
+        buffers = [self._top.buffer, self._total.buffer, self._mix.buffer, *(each.buffer for each in self._tiles)]
         body = (allocating(buffers, *body),)
         for each in self._tiles:
             body = each.apply(body)
