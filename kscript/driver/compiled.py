@@ -211,8 +211,12 @@ class Compiled(NativeCallable):
 
     def compile_every_size(self) -> Variants:
         """All the code so far, with that for dense arguments of any size."""
+        from kscript.ir.nodes import Buffer
+        from kscript.ir.traverse import variables
+
+        is_fixed = all(isinstance(x.value, Buffer) and not variables(*x.value.shape) for x in self.function.params)
         with deep_recursion():
-            for size_class in self.dense_classes():
+            for size_class in () if is_fixed and self.known_variants(self.dense) else self.dense_classes():
                 self._variant(self.dense, self.function, size_class)
             return {arrangement: list(group) for arrangement, group in self._variants.copy().items()}
 

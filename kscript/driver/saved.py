@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from kscript.ir.nodes import Function
 
 _MODEL_MAGIC = b"PK\x03\x04"
-_ROUTINES = ("entry", "pool", "allocator")
+_ROUTINES = ("entry", "pool", "allocator", "sequence")
 
 
 def _seal(header: Mapping[str, Any], blobs: Sequence[bytes]) -> str:

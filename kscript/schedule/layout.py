@@ -106,7 +106,7 @@ def _share_of_box(nest: Nest, box: Box, line: int, buffer: Buffer, levels: Path)
     if not long_axes or any(box[n][1] != to_poly(buffer.shape[n]) for n in range(long_axes[0] + 1, len(box))):
         raise Unproved("the part that one iteration needs is not one run of memory")
     turn, turns = Poly.of(0), Poly.of(1)
-    for level in levels:
+    for level in (level for level in levels if level.index is None):
         start, stop = level.ranges[level.var]
         turn, turns = turn * (stop - start) + Poly.of(level.var) - start, turns * (stop - start)
     cells = product([extent for _, extent in box]).constant
