@@ -17,7 +17,6 @@ from kscript.graph.tracing.numbers import Number, is_weak
 from kscript.graph.tracing.trace import refusal
 from kscript.graph.tracing.tracer import Traced
 from kscript.graph.trees import Tree
-from kscript.ir.dtypes import INT64
 from kscript.ir.names import Names
 from kscript.ir.scalars import as_dtype
 from kscript.ops.sizes import Size
@@ -26,6 +25,7 @@ from kscript.runtime.arrays import DeviceArray
 
 MISS = object()
 
+_LARGEST_INT = 2**53  # that stays a variable: sums of larger ones could wrap, which Python's never do
 _MOST_SHAPES = 256  # for which the outcome of the checks on sizes is remembered
 
 
@@ -34,7 +34,7 @@ def _is_array(thing: object) -> bool:
 
 
 def _is_number(thing: object) -> bool:
-    return type(thing) is float or (type(thing) is int and INT64.lowest <= thing <= INT64.highest)
+    return type(thing) is float or (type(thing) is int and abs(thing) <= _LARGEST_INT)
 
 
 def _as_leaf(value: Any) -> Any:
@@ -203,7 +203,7 @@ class ConcreteFunction:
                 elif position in self.graph.pins:
                     checks.append(f"a[{at}] == {name(leaf)}" if leaf else f"a[{at}] is {name(leaf)}")
                 elif type(leaf) is int:
-                    checks.append(f"{INT64.lowest} <= a[{at}] <= {INT64.highest}")
+                    checks.append(f"{-_LARGEST_INT} <= a[{at}] <= {_LARGEST_INT}")
             call = f"{name(self.route(arguments.shapes))}({', '.join([*passed, *self._captures.arrays])})"
             condition = " and ".join([*checks, *self._captures.checks])
             made = self._captures.source.function("a", f"{call} if {condition} else {name(MISS)}")

@@ -1,6 +1,7 @@
 """When a function is traced again, what it refuses, and what its graph shows."""
 
-from types import SimpleNamespace
+import os
+from types import ModuleType, SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,6 +12,7 @@ import kscript as ks
 (N,) = ks.sizes("N")
 X = np.linspace(-1, 1, 12, dtype=np.float32)
 SCALE = 2.0
+MODULE, NAME = ModuleType("settings"), "gain"
 
 
 def graph_of(function, *args):
@@ -69,6 +71,22 @@ def test_a_changed_captured_value_is_never_stale(monkeypatch):
     check()
     offset, weights = 9.0, -X
     check()
+
+
+@pytest.mark.parametrize("read", [lambda: os.getenv("GAIN"), lambda: globals()["SCALE"], lambda: getattr(MODULE, NAME)])
+def test_a_value_that_is_read_by_name_is_never_stale(read, monkeypatch):
+    function = ks.function(lambda x: x * float(read()))
+    for value in (2.0, 2.0, 3.0):
+        monkeypatch.setenv("GAIN", str(value))
+        monkeypatch.setitem(globals(), "SCALE", value)
+        setattr(MODULE, NAME, value)
+        np.testing.assert_array_equal(function(X), X * value)
+
+
+def test_python_integers_do_not_wrap():
+    function = ks.function(lambda x, n: x * (n + n))
+    for n in (3, 3, 2**62):
+        np.testing.assert_array_equal(function(X, n), X * (n + n))
 
 
 def test_random_numbers_are_drawn_at_every_call(rng):

@@ -6,6 +6,7 @@ compared with a copy. What changes by itself, such as a random generator or a cl
 
 import dis
 import io
+import os
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -25,6 +26,8 @@ IMMUTABLE = (type(None), type(...), int, float, complex, str, bytes, range, np.g
 
 _LIBRARIES = frozenset({"kscript", "numpy", "scipy", "ml_dtypes", *sys.stdlib_module_names} - {"__main__"})
 _RESTLESS = ("numpy.random", "random", "_random", "secrets", "uuid", "time")
+_READERS = (os.getenv, np.load, np.loadtxt, np.genfromtxt, np.fromfile)
+_UNSEEN_READS = frozenset({"globals", "eval", "exec", "open", "input"})
 _LINKS = ("__self__", "__func__", "__wrapped__", "fget", "func", "args", "keywords")
 _MISSING = object()
 
@@ -137,6 +140,10 @@ class Captures:
         )
         if is_library(function):
             return
+        if function.__defaults__:
+            self.checks.append(
+                "{}.__defaults__ is {}".format(*map(self.source.name, (function, function.__defaults__)))
+            )
         steps = list(_instructions(function.__code__))
         self._names.update(step.argval for step in steps if isinstance(step.argval, str))
         self._pending += ((sys.modules.get(step.argval), False) for step in steps if step.opname == "IMPORT_NAME")
@@ -144,6 +151,8 @@ class Captures:
             if name in function.__globals__:
                 value = function.__globals__[name]
                 self._watch(self._entry(function.__globals__, name), value, name, is_adapted and name not in assigned)
+            elif name in _UNSEEN_READS:
+                self.checks.append("False")
         if vars(function):
             self._pending.append((vars(function), False))
 
@@ -160,11 +169,15 @@ class Captures:
 
     def _visit_items(self, items: Any) -> None:
         self.checks.append("{}({}, {})".format(*map(self.source.name, (_same_items, items, tuple(items)))))
-        self._pending += ((item, False) for item in items if not isinstance(item, IMMUTABLE))
+        self._pending += ((item, False) for item in items if isinstance(item, str) or not isinstance(item, IMMUTABLE))
 
     def _visit(self, thing: Any, is_adapted: bool) -> None:
         if isinstance(thing, Traced) or thing is _MISSING:
             self.checks += ["False"] * isinstance(thing, Tracer)
+        elif isinstance(thing, str):
+            self._names.add(thing)  # it may be given to getattr
+        elif any(thing is reader for reader in _READERS):
+            self.checks.append("False")
         elif isinstance(thing, (*IMMUTABLE, io.IOBase)):
             return
         elif any(f"{_home(thing)}.".startswith(f"{module}.") for module in _RESTLESS) or isinstance(thing, Iterator):
