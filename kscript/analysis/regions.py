@@ -28,10 +28,18 @@ def unclamped(poly: Poly) -> Poly:
     def inside(factor: Factor) -> Poly | None:
         if isinstance(factor, Atom) and factor.kind in ("min", "max"):
             moving = [arg for arg in factor.args if not arg.is_fixed]
+            if factor.kind == "max" and len(moving) == 2 and moving[0] == -moving[1]:  # a mirror, as abs() makes
+                moving.pop()
             return unclamped(moving[0]) if len(moving) == 1 else None
         return None
 
     return poly.map_factors(inside)
+
+
+def window_of(start: Poly, stop: Poly) -> tuple[Poly, Poly] | None:
+    """The start and length of a range away from its clamps, if that length is the same throughout a call."""
+    length = unclamped(stop) - unclamped(start)
+    return (unclamped(start), length) if length.is_fixed else None
 
 
 def hull(spans: Sequence[tuple[Poly, Poly]], outer: Context) -> tuple[Poly, Poly]:

@@ -291,8 +291,13 @@ def product(factors: "tuple[Poly, ...] | list[Poly]") -> Poly:
 def combine(kind: AtomKind, args: tuple[Poly, ...]) -> Poly:
     """An atom of this kind on new arguments, folded where they allow it."""
     if kind == "select":
-        test = args[0].constant
-        return Poly.of(Atom(kind, args)) if test is None else args[1 if test >= 0 else 2]
+        test, then, otherwise = args
+        if test.constant is not None:
+            return then if test.constant >= 0 else otherwise
+        for sign, extreme in ((1, maximum), (-1, minimum)):
+            if ((then - otherwise) * sign - test).constant in (0, 1):
+                return extreme(then, otherwise)
+        return Poly.of(Atom(kind, args))
     if kind in ("min", "max"):
         return (minimum if kind == "min" else maximum)(*args)
     return args[0] // args[1] if kind == "floordiv" else args[0] % args[1]

@@ -7,8 +7,9 @@ from kscript.analysis.accesses import Access, accesses
 from kscript.analysis.rewrite import loops_in
 from kscript.analysis.sites import Site
 from kscript.arith.convert import to_poly
+from kscript.arith.poly import Poly, maximum, minimum
 from kscript.auto.nest import Nest, extent_of
-from kscript.auto.patterns import distance, mentions
+from kscript.auto.patterns import distance, is_contiguous, mentions
 from kscript.auto.planner import Planner
 from kscript.ir.nodes import For, Var
 from kscript.ir.traverse import variables
@@ -16,7 +17,8 @@ from kscript.schedule.edit import site_for
 from kscript.schedule.handles import outputs
 from kscript.schedule.placement import producers
 
-_FEWEST_ROWS = 4
+_FEWEST_ROWS, _MOST_DOTTED_ROWS = 4, 24
+_TERMS_PER_ROW = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +82,12 @@ def find_contraction(plan: Planner, nest: Nest, site: Site) -> Contraction | Non
         lanes = plan.lanes(best.result.touch.buffer.dtype.bytes)
         if turned and plan.at_least(extent_of(turned[0].columns), lanes + lanes // 2):
             return turned[0]
-    return best if plan.at_least(extent_of(best.rows), _FEWEST_ROWS) else None
+    height, (*outer, terms) = extent_of(best.rows), best.reducing
+    if not outer and all(is_contiguous(read, terms.var) for read in best.panels + best.others):
+        # Long dot products need no packing, which only many rows and columns repay.
+        enough = minimum(maximum(extent_of(terms) // _TERMS_PER_ROW, Poly.of(_FEWEST_ROWS)), Poly.of(_MOST_DOTTED_ROWS))
+        return best if plan.at_least(minimum(height, extent_of(best.columns)) - enough, 0) else None
+    return best if plan.at_least(height, _FEWEST_ROWS) else None
 
 
 def epilogues_of(plan: Planner, block: str) -> list[str]:

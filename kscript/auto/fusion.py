@@ -5,12 +5,15 @@ from itertools import takewhile
 
 from kscript.analysis.accesses import Access, accesses, reads, uses_by_buffer
 from kscript.analysis.inits import hoist_inits
+from kscript.analysis.regions import unclamped
 from kscript.analysis.rewrite import blocks_in
 from kscript.analysis.sites import Site, shared_depth, sites
+from kscript.arith.poly import Poly
 from kscript.auto.nest import Nest, extent_of, is_box, names
 from kscript.auto.patterns import mentions, operations
 from kscript.auto.planner import Planner
 from kscript.ir.nodes import Block, For, Function, LoopKind
+from kscript.schedule.edit import site_for
 from kscript.schedule.handles import outputs
 
 _RECOMPUTED_OPERATIONS = 24  # what a cell may cost its consumers, in all, before keeping it is cheaper
@@ -122,15 +125,34 @@ def _halo_loop(nest: Nest, readers: Sequence[Access]) -> For | None:
     return None
 
 
+def _is_stage(function: Function, block: Block) -> bool:
+    """A map or a filter: each of its operands follows all of its cells' axes, or else none."""
+    written, spatial = outputs(function, block), [axis.var for axis in block.axes if axis.kind != "R"]
+    if len(written) != 1 or written[0] not in function.temporaries or any(axis.kind == "O" for axis in block.axes):
+        return False
+    reads = accesses(site_for(function, block).domain)
+    return len(spatial) == len(block.axes) or all(len({mentions(read, var) for var in spatial}) == 1 for read in reads)
+
+
+def _strip_rows(loop: For, readers: Sequence[Access]) -> int:
+    """Enough for the rows that neighbouring strips both compute to be a small share."""
+    widest = 0
+    for read in readers:
+        for index in (unclamped(index) for index in read.indices if loop.var in index.variables):
+            reach = read.context.upper(index - Poly.of(loop.var), read.context.ranges)
+            widest = max(widest, _STRIP_ROWS if reach is None or reach.constant is None else reach.constant)
+    return _STRIP_ROWS * (1 if widest <= 2 else 2 if widest < 8 else 4)
+
+
 def _pipeline(function: Function, consumer: Nest) -> list[Block]:
-    """The elementwise stages that only feed the nest, directly or through each other, last first."""
+    """The stages that only feed the nest, directly or through each other, last first."""
     served = {site.block.name for site in consumer.sites}
     stages = []
     earlier = function.body[: function.body.index(consumer.loop)]
     plain = [stmt for stmt in earlier if isinstance(stmt, For) and not is_marked(Nest(function, stmt.name))]
     for block in reversed(blocks_in(plain)):
-        uses = uses_by_buffer(hoist_inits(function))[outputs(function, block)[0]] if _is_map(function, block) else ()
-        readers = [use for use in uses if use.site.block.name != block.name]
+        uses = uses_by_buffer(hoist_inits(function))[outputs(function, block)[0]] if _is_stage(function, block) else ()
+        readers = [use for use in uses if use.site.block.name not in (block.name, f"{block.name}_init")]
         if readers and all(use.site.block.name in served and not use.touch.writes for use in readers):
             served.add(block.name)
             stages.append(block)
@@ -151,7 +173,8 @@ def strip_pipelines(plan: Planner) -> None:
         if loop is None or not all(mentions(read, row.var) for read in readers for row in _rows(nest)):
             continue
         is_last = loop is _rows(nest)[-1]
-        size = plan.knob(f"{name}.strip", _STRIP_ELEMENTS if is_last else _STRIP_ROWS, (8, 32, 64, 512, 4096))
+        size = _STRIP_ELEMENTS if is_last else _strip_rows(loop, readers)
+        size = plan.knob(f"{name}.strip", size, (8, 16, 32, 64, 512, 4096))
         with plan.all_or_nothing():
             strip, _ = plan.sch.split(loop.name, size)
             for block in stages:

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from kscript.analysis.accesses import uses_by_buffer
 from kscript.analysis.inits import hoist_inits
+from kscript.analysis.regions import unclamped
 from kscript.analysis.touches import touches
 from kscript.arith.convert import to_poly
 from kscript.arith.poly import Atom, Poly, product
@@ -144,7 +145,7 @@ def _shares_loads(nest: Nest, rows: For) -> bool:
     for buffer in dict.fromkeys(access.touch.buffer for access in nest.arrays if not access.touch.writes):
         reads = [access for access in nest.arrays if access.touch.buffer is buffer]
         moving = {index for access in reads for index in access.indices if rows.var in index.variables}
-        if len(moving) > 1 or any(map(is_window, moving)):
+        if len(moving) > 1 or any(is_window(unclamped(index)) for index in moving):
             return True
     return False
 

@@ -10,7 +10,7 @@ from kscript.analysis.inits import hoist_inits
 from kscript.analysis.rewrite import loops_in
 from kscript.analysis.sites import Site, sites
 from kscript.analysis.storage import sharing_depth
-from kscript.arith.convert import to_poly
+from kscript.arith.convert import is_pure, to_poly
 from kscript.arith.poly import Poly, product
 from kscript.auto.patterns import USUAL_EXTENT, lane_cost, operations
 from kscript.ir.nodes import For, Function, Var, While
@@ -89,9 +89,14 @@ class Nest:
 
     @property
     def loops_over_data(self) -> bool:
-        """Whether a block has a counted loop of its own, whose length differs from one iteration to the next."""
+        """Whether a block has a loop whose length data decides, over its own part of an array or its own range."""
         inside = [stmt for site in self.sites for stmt in site.block.body]
-        return bool(loops_in(inside)) and not find(While, inside)
+        around = {level.var for site in self.sites for level in site.path}
+        own = {loop.var for loop in loops_in(inside)}
+        moved = (frozenset().union(*(index.variables for index in access.indices)) for access in self.arrays)
+        has_rows = any(each & own and each & around for each in moved)
+        is_ragged = not all(is_pure(loop.start, loop.stop) for loop in loops_in(inside))
+        return (has_rows or is_ragged) and not find(While, inside)
 
     def loops_of(self, site: Site) -> list[For]:
         return [self.loops[level.var] for level in site.path[self.depth :] if level.index is None]

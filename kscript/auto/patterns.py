@@ -45,7 +45,7 @@ def step(access: Access, var: Var) -> Poly | None:
 def is_window(index: Poly) -> bool:
     """Whether two loops slide over the same cells, as in `i + r`, and unlike `i * N + j`."""
     steps = [term for term in index.terms if len(term) == 1 and isinstance(term[0], Var) and term[0].role == "index"]
-    return len(steps) > 1 and all(abs(index.terms[term]) < SCATTERED for term in steps)
+    return sum(abs(index.terms[term]) < SCATTERED for term in steps) > 1
 
 
 def is_contiguous(access: Access, var: Var) -> bool:

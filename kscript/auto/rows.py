@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from kscript.analysis.accesses import Access
 from kscript.analysis.inits import hoist_inits
 from kscript.analysis.races import dependent_loops
+from kscript.analysis.regions import window_of
 from kscript.analysis.rewrite import blocks_in
+from kscript.arith.convert import to_poly
 from kscript.auto.contractions import Contraction
 from kscript.auto.lanes import (
     best_lanes,
@@ -44,9 +46,10 @@ def part_contractions(
 ) -> bool:
     """Each contraction needs loops of its own. Where rows pass through several stages, they do so a task at a time."""
     blocks, last = [way.site.block.name for way in ways], rows[-1]
-    passed = {access.touch.buffer for access in nest.arrays if not access.touch.writes} & {*nest.function.temporaries}
+    made = {access.touch.buffer for access in nest.arrays if access.touch.writes} & {*nest.function.temporaries}
+    passed = made & {access.touch.buffer for access in nest.arrays if not access.touch.writes}
     has_stages = bool(passed) or sum(any(axis.kind == "R" for axis in site.block.axes) for site in nest.sites) > 1
-    if threads and has_stages and len(rows) == len(nest.chain) and all(last is not way.columns for way in ways):
+    if threads and has_stages and len(rows) == len(nest.chain) and all(way.columns not in rows for way in ways):
         is_tiled = any(last is way.rows for way in ways)
         size = plan.knob(f"{blocks[0]}.task_rows", _TASK_ROWS, (24, 48, 192))
         if plan.at_least(volume(rows), 4 * size if is_tiled else ENOUGH_TASKS):
@@ -80,8 +83,12 @@ def _cost_along(nest: Nest, rows: Sequence[For]) -> float:
 
 
 def _suits_across(nest: Nest, rows: list[For], inner: list[For], vector: For) -> bool:
-    if nest.loops_over_data or any(vector.var in variables(loop.start, loop.stop) for loop in inner):
+    moving = [loop for loop in inner if vector.var in variables(loop.start, loop.stop)]
+    if nest.loops_over_data or not all(window_of(to_poly(loop.start), to_poly(loop.stop)) for loop in moving):
         return False
+    if moving:  # Lowering makes such a window's accesses follow the lanes, as they followed its own loop.
+        moved = [(access, loop) for loop in (*moving, vector) for access in nest.arrays if mentions(access, loop.var)]
+        return all(is_contiguous(access, loop.var) for access, loop in moved)
     is_heavy = nest.work(nest.loops.values()) > _HEAVY_OPERATIONS
     if all(map(nest.is_ordered, inner)) and not is_heavy:
         return all(lane_cost(access, vector.var) < SCATTERED for access in nest.arrays)
@@ -91,14 +98,35 @@ def _suits_across(nest: Nest, rows: list[For], inner: list[For], vector: For) ->
     return is_heavy and all(extent_of(loop).constant in range(SCATTERED) for loop in inner)
 
 
+def _shares_operand(nest: Nest, rows: For, inner: For) -> bool:
+    return any(mentions(access, inner.var) and not mentions(access, rows.var) for access in nest.arrays)
+
+
 def _interleaves(nest: Nest, rows: list[For], inner: list[For]) -> bool:
     """Whether rows should take turns in their one loop: each waits on its last result, or all share an operand."""
     if len(inner) > 1 or not is_box([*rows, *inner]):
         return False
     read = [access for access in nest.arrays if mentions(access, inner[0].var)]
-    shares = any(not mentions(access, rows[-1].var) for access in read)
+    shares = _shares_operand(nest, rows[-1], inner[0])
     is_product = nest.reduces(inner[0]) and shares and all(is_contiguous(access, inner[0].var) for access in read)
     return nest.is_ordered(inner[0]) or (is_product and nest.work(nest.loops.values()) <= _HEAVY_OPERATIONS)
+
+
+def _interleave(plan: Planner, nest: Nest, rows: list[For], inner: For) -> list[str]:
+    """Take a few rows at a time, or a square of dot products. Returns the loops that are left outside."""
+    is_product, tasks, members = not nest.is_ordered(inner), names(rows), []
+    counts = [_INTERLEAVED_ROWS]
+    if is_product and len(rows) > 1 and _shares_operand(nest, rows[-2], inner):
+        counts.insert(0, plan.target.vector_registers // (2 * _INTERLEAVED_ROWS))
+    for at, count in enumerate(counts, -len(counts)):
+        tasks[at], member = plan.sch.split(tasks[at], plan.knob(f"{tasks[at]}.rows", count, (1, 2, 8)))
+        members.append(member)
+    plan.sch.reorder(*tasks[-len(counts) :], inner.name, *members)
+    for member in members:
+        plan.sch.unroll(member)
+    if is_product:
+        plan.sch.vectorize(inner.name)
+    return tasks
 
 
 def schedule_rows(plan: Planner, nest: Nest, rows: list[For], threads: bool, descend: Descend) -> bool:
@@ -116,11 +144,7 @@ def schedule_rows(plan: Planner, nest: Nest, rows: list[For], threads: bool, des
         not is_serial and len(inner) == 1 and sums_floats(nest) and plan.at_least(extent_of(inner[0]), LONG, False)
     )
     if _interleaves(nest, order, inner) and not is_long and (is_shared or is_serial or not threads):
-        tasks[-1], row = sch.split(tasks[-1], plan.knob(f"{tasks[-1]}.rows", _INTERLEAVED_ROWS, (1, 2, 8)))
-        sch.reorder(inner[0].name, row)
-        sch.unroll(row)
-        if not is_serial:
-            sch.vectorize(inner[0].name)
+        tasks = _interleave(plan, nest, order, inner[0])
     else:
         descend(tasks[-1], threads and not is_shared)
     if is_shared:

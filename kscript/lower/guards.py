@@ -92,19 +92,21 @@ class Limits:
 
 
 def trim(loop: For, scope: Scope) -> For:
-    """The loop over only the iterations that its guard lets through."""
+    """The loop over only the iterations that its guard lets through, with the same bounds in all lanes."""
     facts, body = guard_of(loop.body, scope)
-    limits = Limits.on(loop.var, facts)
-    if len(limits.others) == len(facts):
+    by_lane = [fact for fact in facts if scope.vector_loop and scope.vector_loop.var in fact.variables]
+    limits = Limits.on(loop.var, [fact for fact in facts if fact not in by_lane])
+    if not limits.starts and not limits.stops:
         return loop
     start, stop = limits.narrow(loop.start, loop.stop, scope)
-    return replace(loop, start=start, stop=stop, body=under(limits.others, body))
+    return replace(loop, start=start, stop=stop, body=under([*limits.others, *by_lane], body))
 
 
 def trim_to_inner_guards(loop: For, scope: Scope) -> For:
     """Leave out the iterations in which the guards of inner loops let nothing through."""
     stop = to_poly(loop.stop)
-    limits = Limits.on(loop.var, _needed_by(guard_of(loop.body, scope)[1], scope))
+    needed, lanes = _needed_by(guard_of(loop.body, scope)[1], scope), scope.vector_loop
+    limits = Limits.on(loop.var, [fact for fact in needed if not lanes or lanes.var not in fact.variables])
     if not (stops := [limit for limit in dict.fromkeys(limits.stops) if limit != stop]):
         return loop
     trimmed = replace(loop, stop=Limits([], stops, []).narrow(loop.start, loop.stop, scope)[1])

@@ -6,6 +6,7 @@ These are guesses. A wrong one costs speed and nothing else, because the code te
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kscript.analysis.regions import unclamped
 from kscript.arith.poly import Poly
 from kscript.ir.dtypes import INT64
 from kscript.ir.nodes import Binary, Body, Call, Compare, Expr, For, Let, LoopKind, Stmt, Var
@@ -54,10 +55,10 @@ def _usual(expr: Expr, scope: Scope) -> Usual | None:
             holds = _usually_holds(gap, scope)
             return None if holds is None else Usual((gap if holds else -gap) - 1)
         case Compare() if facts := scope.facts(expr):
-            holds = _usually_holds(facts[0], scope, on_triangle=True)
-            return None if holds is None else Usual(facts[0] if holds else -facts[0] - 1)
+            holds = _usually_holds(fact := unclamped(facts[0]), scope, on_triangle=True)
+            return None if holds is None else Usual(fact if holds else -fact - 1)
         case Binary("min" | "max", left, right) if gap := scope.gap(left, right):
-            holds = _usually_holds(gap, scope)
+            holds = _usually_holds(gap := unclamped(gap), scope)
             return None if holds is None else Usual(gap if holds else -gap, is_clamp=True)
         case Call("abs", (value,)) if (exact := scope.exact(value)) and _usually_holds(exact, scope):
             return Usual(exact, is_clamp=True)

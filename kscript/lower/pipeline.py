@@ -17,6 +17,7 @@ from kscript.lower.interleave import interleave_stores
 from kscript.lower.kinds import settle_kinds, shape_loops, why_scalar
 from kscript.lower.memory import lay_out_temporaries, place_temporaries
 from kscript.lower.narrow import narrow_integers
+from kscript.lower.offsets import count_offsets
 from kscript.lower.overcompute import overcompute
 from kscript.lower.positions import narrow_positions
 from kscript.lower.privates import bind_scalars, give_lanes
@@ -38,7 +39,7 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
         body = slide_windows(allocate_temporaries(frame.function))
         body = simplify(unblock_outer_fuses_apart(body), scope)
         body = lay_out_temporaries(body, target)
-        body = hoist_guards(merge_branches(body), scope)
+        body = hoist_guards(merge_branches(count_offsets(body, scope)), scope)
         body = hoist_checks(settle_kinds(body), scope)
         body = infer_kinds(body, scope, target)
         body = shape_loops(narrow_integers(body), scope, target)

@@ -57,6 +57,45 @@ def f(A: ks.float32[M, N], B: ks.float32[M + 2, K], C: ks.float32[M, M]):
         for k in range(N):
             C[i, j] += A[i, k] * B[j, k]
 """,
+    "windows cut at the borders": """
+def f(x: ks.float32[M, N], out: ks.float32[M, N]):
+    for i, j in ks.grid(M, N):
+        total = 0.0
+        for y in range(max(i - 1, 0), min(i + 2, M)):
+            for z in range(max(j - 3, 0), min(j + 1, N)):
+                total += x[y, z]
+        out[i, j] = total
+""",
+    "mirrored and clamped borders": """
+def f(x: ks.float32[M, N + 3], out: ks.float32[M, N + 3]):
+    rows = np.zeros_like(x)
+    for i, j, k in ks.grid(M, N + 3, 5):
+        z = abs(j + k - 2)
+        if z > N + 2:
+            z = 2 * N + 4 - z
+        rows[i, j] += x[i, z] * k
+    for i, j in ks.grid(M, N + 3):
+        out[i, j] = 0.0
+        for k in range(-2, 3):
+            out[i, j] += rows[min(max(i + k, 0), M - 1), j]
+""",
+    "search with a limit": """
+def f(x: ks.float32[M, N], out: ks.int32[M, N]):
+    for i, j in ks.grid(M, N):
+        value = x[i, j]
+        for step in range(9):
+            value = 2 * value + 1
+            out[i, j] = step
+            if value > 40:
+                break
+""",
+    "heads side by side": """
+def f(q: ks.float32[M, 3 * N], out: ks.float32[2, M, M]):
+    for h, i, j in ks.grid(2, M, M):
+        out[h, i, j] = 0.0
+        for d in range(N):
+            out[h, i, j] += q[i, h * N + d] * q[j, N + h * N + d]
+""",
     "triangular product": """
 def f(A: ks.float64[M, N], C: ks.float64[M, M]):
     for i in range(M):
@@ -89,6 +128,12 @@ def test_any_spelling_of_a_product_gets_packed_register_tiles(spelling):
     kernel = parse(f"def f(A: ks.float32[M, K], B: ks.float32[K, N], C: ks.float32[M, N]):\n {MATMULS[spelling]}")
     steps = str(ks.auto_schedule(kernel, sizes=dict.fromkeys("MNK", 1000)).trace)
     assert all(f".{step}(" in steps for step in ("cache_read", "transform_layout", "unroll", "vectorize", "parallel"))
+
+
+def test_long_dot_products_are_not_packed():
+    sch = ks.auto_schedule(parse(KINDS["sizes that only the call relates"]), sizes={"M": 9, "N": 900, "K": 900})
+    assert "cache_read" not in str(sch.trace)
+    agrees(sch, SIZES)
 
 
 def test_short_rows_get_a_variant_of_their_own(rng):

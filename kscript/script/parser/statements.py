@@ -4,14 +4,16 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
+from kscript.arith.convert import is_pure
 from kscript.errors import RAISED, KernelError
 from kscript.ir.build import FALSE, negate, number
+from kscript.ir.dtypes import INT64
 from kscript.ir.limits import MAX_STATEMENT_DEPTH
-from kscript.ir.nodes import Assert, If, Store
+from kscript.ir.nodes import Assert, Expr, If, Select, Store
 from kscript.ir.promotion import Value
 from kscript.script.parser import assignments, blocks, expressions, loops, rebinding, refusals
 from kscript.script.parser.context import Context, OpenBlock
-from kscript.script.parser.flow import Merge, assigned_names, merge_scopes
+from kscript.script.parser.flow import Definition, Merge, Scope, assigned_names, merge_scopes
 from kscript.script.parser.jumps import resolve_jumps
 from kscript.script.parser.values import Computed
 
@@ -96,6 +98,18 @@ def _branch(context: Context, stmt: ast.If) -> None:
             context.require(replace(failure, condition=negate(test.expr), span=context.span(stmt.test)))
         case [then, otherwise]:
             context.emit(If(test.expr, then, otherwise))
+    if len(ends) == 2 and is_pure(test.expr):
+        _choose_indices(context, stmt, test.expr, ends)
+
+
+def _choose_indices(context: Context, stmt: ast.If, test: Expr, ends: list[Scope]) -> None:
+    """After `if y < 0: y = 0`, an index stays a formula of the loops, whose range can be proved."""
+    for name in sorted(ends[0].keys() & ends[1].keys()):
+        match ends[0][name], ends[1][name]:
+            case Definition(value=Value() as first) as one, Definition(value=Value() as second) as other:
+                are_indices = all(side.weak and side.dtype is INT64 for side in (first, second))
+                if one is not other and are_indices and is_pure(first.expr, second.expr):
+                    context.define(name, stmt, Value(Select(test, first.expr, second.expr), weak=True))
 
 
 def _message(context: Context, node: ast.expr) -> str:
