@@ -15,6 +15,8 @@ def _uncompiled(thing: Any, target: Target) -> Compiled:
         return compiled_for(thing.built, target, thing.kernel)
     if not isinstance(getattr(thing, "original", None), Kernel):
         hint = ", with @ks.kernel on it" if callable(thing) else ""
+        if hasattr(thing, "get_concrete_function"):
+            hint = " such as f.get_concrete_function(*arguments).graph"
         raise TypeError(f"expected a kernel, a Schedule or a graph{hint}, but got {thing!r}")
     return compiled_for(Kernel.from_function(thing.kernel.function, auto=False), target, thing.original)
 
@@ -31,4 +33,6 @@ def build(thing: Any, target: str | Target = "cpu") -> Any:
 
 def lower(thing: Any, target: str | Target = "cpu") -> str:
     """The flat loops that code is generated from, as text."""
+    if hasattr(thing, "optimize"):  # a graph or a network
+        return "\n\n".join(lower(fused.kernel, target) for fused in thing.optimize(target).kernels)
     return _uncompiled(thing, as_target(target)).source("lowered")
