@@ -22,6 +22,7 @@ from kscript.target import Target
 _PER_AXIS = ("window", "strides", "dilations", "pads", "widths", "spans")
 _WITH_AXES = (ops.pool, ops.pad, ops.slice, ops.concatenate, ops.sum, ops.mean, ops.max, ops.min)
 _MANY_ROWS = 96  # which fill short, wide tiles. Those need the fewest loads
+_NOTABLE_PADDING = 0.05
 
 # Costs for the choice of Winograd's tile, in vector multiply-adds.
 _COST_OF_WEIGHT_VECTOR = 8  # to stream it from memory
@@ -64,8 +65,11 @@ def _channel_first(node: Node) -> Node:
 
 
 def _panel_width(outputs: int, lanes: int) -> int:
-    """Two vectors, or three where that needs less padding. With its rows, a panel then fills the registers."""
-    return outputs if outputs <= 3 * lanes else min(2 * lanes, 3 * lanes, key=lambda width: -outputs % width)
+    """Two vectors, or three where that spares much padding. With its rows, a panel then fills the registers."""
+    if outputs <= 3 * lanes:
+        return outputs
+    saved = -outputs % (2 * lanes) - -outputs % (3 * lanes)
+    return (3 if saved > outputs * _NOTABLE_PADDING else 2) * lanes
 
 
 def _panels(weights: Array, width: int, axis: int) -> Constant:
@@ -142,6 +146,23 @@ def _within_space(node: Operation) -> Node | None:
     return None
 
 
+def _shuffled_channels(node: Operation) -> Node | None:
+    """With channels last, the channels split into groups, transposed and joined again."""
+    turned = made_by(node.inputs[0], ops.transpose) if node.operator is ops.reshape else None
+    split = made_by(turned.inputs[0], ops.reshape) if turned else None
+    if not turned or not split or not _is_channel_last(source := split.inputs[0]) or source.shape != node.shape:
+        return None
+    batch, _, *space = node.shape
+    if turned.attributes["axes"] != (0, 2, 1, *range(3, node.ndim + 1)) or (split.shape[0], *split.shape[3:]) != (
+        batch,
+        *space,
+    ):
+        return None
+    groups = apply(ops.reshape, source.inputs[0], shape=(batch, *space, *split.shape[1:3]))
+    swapped = apply(ops.transpose, groups, axes=(*range(node.ndim - 1), node.ndim, node.ndim - 1))
+    return apply(ops.reshape, swapped, shape=source.inputs[0].shape)
+
+
 def _arranged(target: Target, fastmath: bool, node: Operation, _: Uses) -> Node:
     if node.operator in (ops.conv, ops.matmul):
         x, weights = node.inputs
@@ -157,6 +178,8 @@ def _arranged(target: Target, fastmath: bool, node: Operation, _: Uses) -> Node:
         return simplified(node)
     if node.inputs and _is_channel_last(node.inputs[0]) and (moved := _within_space(node)):
         return _channel_first(moved)
+    if shuffled := _shuffled_channels(node):
+        return _channel_first(shuffled)
     can_follow = node.operator.kind is Kind.ELEMENTWISE or node.operator in _WITH_AXES
     if can_follow and any(_is_channel_last(operand) and operand.ndim >= node.ndim for operand in node.inputs):
         return _with_channels_last(node)

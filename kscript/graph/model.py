@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import operator
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,7 +16,7 @@ from kscript.ir.dtypes import DTYPES
 from kscript.ir.limits import deep_recursion
 from kscript.runtime.arguments import check_array, host_array, scalar
 from kscript.runtime.arrays import DeviceArray
-from kscript.runtime.files import FilePath
+from kscript.runtime.files import FilePath, replace_file
 from kscript.runtime.interface import Interface, Parameter
 from kscript.target import Target
 
@@ -163,13 +164,21 @@ class Model:
             for (kernel, operands, label), seconds in zip(plan.launches, zip(*runs, strict=True), strict=True)
         ]
 
-    def save(self, path: FilePath) -> None:
-        """Write one file that `ks.load` reads: the weights, and the code for each shape so far."""
-        from kscript.graph.storage import save_model
+    def _to_bytes(self) -> memoryview:
+        from kscript.graph.storage import model_bytes
 
         if not self.plans and self.source is not None and (graph := self.source.usual_graph()):
             self.compile(graph)
-        save_model(self, path)
+        return model_bytes(self)
+
+    def save(self, path: FilePath) -> None:
+        """Write one file that `ks.load` reads: the weights, and the code for each shape so far."""
+        replace_file(path, [self._to_bytes()])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from kscript.graph.storage import load_model
+
+        return load_model, (io.BytesIO(self._to_bytes()),)
 
     def __repr__(self) -> str:
         return f"<model {self.__name__}({', '.join(map(str, self.inputs))}) for {self.target.kind}>"

@@ -21,7 +21,7 @@ from kscript.errors import FormatError
 from kscript.graph.model import Model, Port, Source
 from kscript.graph.plan import Launch, Operand, Plan, Spec, place_constants
 from kscript.runtime.arguments import Array
-from kscript.runtime.files import FilePath, replace_file
+from kscript.runtime.files import FilePath
 from kscript.target import Target
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def _describe(plan: Plan, numbers: dict[Any, int]) -> dict[str, Any]:
     }
 
 
-def save_model(model: Model, path: FilePath) -> None:
+def model_bytes(model: Model) -> memoryview:
     numbers: dict[Any, int] = {}
     manifest = {"version": _VERSION, "name": model.__name__, "target": model.target.kind, "inputs": model.inputs}
     manifest |= {"outputs": model.outputs, "plans": [_describe(plan, numbers) for plan in model.plans]}
@@ -81,7 +81,7 @@ def save_model(model: Model, path: FilePath) -> None:
                     archive.open(name, "w", force_zip64=True) as new,
                 ):
                     shutil.copyfileobj(old, new)
-    replace_file(path, [buffer.getbuffer()])
+    return buffer.getbuffer()
 
 
 class _SavedNetwork:
@@ -123,8 +123,8 @@ def _plan(fields: dict[str, Any], archive: zipfile.ZipFile, kernels: Sequence[An
     )
 
 
-def load_model(path: FilePath) -> Model:
-    name = os.fspath(path)
+def load_model(path: FilePath | io.BytesIO) -> Model:
+    name = "the data" if isinstance(path, io.BytesIO) else os.fspath(path)
     with _reading(name):
         try:
             archive = zipfile.ZipFile(path)

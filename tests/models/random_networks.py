@@ -101,13 +101,19 @@ class Chain:
         else:
             self.add("Reshape", [0, 0, -1, *[1] * self.random.getrandbits(1)])
 
+    def shuffle(self):
+        shape = self.shape
+        self.add("Reshape", [shape[0], 1 if shape[1] % 4 else 4, -1, *shape[2:]])
+        self.add("Transpose", perm=[0, 2, 1, *range(3, len(self.shape))])
+        self.add("Reshape", list(shape))
+
     def project(self):
         self.add("MatMul", (self.shape[-1], self.random.choice((5, 40, 64))))
 
 
 LAYERS = [Chain.conv] * 6 + [Chain.join, Chain.scale] * 2
 LAYERS += [Chain.conv_transpose, Chain.pool, Chain.normalize, Chain.activate, Chain.gate]
-LAYERS += [Chain.pad, Chain.resize, Chain.move, Chain.project]
+LAYERS += [Chain.pad, Chain.resize, Chain.move, Chain.shuffle, Chain.project]
 
 
 def check(seed):

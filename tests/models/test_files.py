@@ -1,5 +1,6 @@
 """Reading ONNX files, and saving and loading compiled models."""
 
+import pickle
 import subprocess
 import sys
 
@@ -71,6 +72,11 @@ def test_a_loaded_model_takes_new_shapes_and_can_be_saved_over_its_own_file(save
     model.save(path)
     assert [plan.inputs[0].shape[0] for plan in ks.load(path).plans] == [1, 3]
     np.testing.assert_array_equal(ks.load(path)(images), model(images))
+
+
+def test_a_model_can_be_pickled(saved):
+    model = ks.load(saved)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(model))(IMAGE), model(IMAGE))
 
 
 def test_a_damaged_saved_model_is_a_format_error(saved, tmp_path):

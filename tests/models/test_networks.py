@@ -67,6 +67,24 @@ def test_norm_padding_and_biases_fold_and_layouts_carry_between_layers(rng):
     run_both(residual_block(), rng)
 
 
+def test_weights_that_outgrow_the_cache_are_fetched_ahead():
+    model = network("(float[16, 512] x) => (y) { y = MatMul(x, w) }", w=(512, 1024))
+    assert "ks.prefetch(" in ks.lower(ks.from_onnx(model))
+
+
+def test_shuffled_channels_stay_last(rng):
+    text = """(float[1, 12, 5, 4] x) => (y) {
+        first = Conv(x, w)
+        groups = Reshape(first, split)
+        turned = Transpose <perm = [0, 2, 1, 3, 4]> (groups)
+        shuffled = Reshape(turned, joined)
+        y = Conv(shuffled, w)
+    }"""
+    model = network(text, w=(12, 12, 1, 1), split=[1, 3, 4, 5, 4], joined=[1, 12, 5, 4])
+    assert operations(model, "cpu")["transpose"] == 3
+    run_both(model, rng)
+
+
 def test_a_convolution_that_is_read_twice_keeps_its_weights(rng):
     text = "(float[1, 4, 5, 5] x) => (y, z) { y = Conv(x, w)  z = BatchNormalization(y, a, b, c, d) }"
     run_both(network(text, w=(6, 4, 1, 1), **dict.fromkeys("abcd", (6,))), rng)
@@ -77,6 +95,24 @@ def test_equal_layers_share_a_kernel_and_the_arena_is_reused(rng):
     model = network(f"(float[100, 64] x0) => (x6) {{ {layers} }}", **{f"w{n}": (64, 64) for n in range(6)})
     (plan,) = run_both(model, rng).plans
     assert (len(plan.launches), len(plan.kernels), plan.arena_bytes) == (6, 1, 2 * 100 * 64 * 4)
+
+
+def test_opset_7_with_its_attributes_and_a_norm_before_each_convolution(rng):
+    text = """(float[1, 16, 6, 6] x) => (y) {
+        stem = Conv(x, w)
+        normal = BatchNormalization <spatial = 1, momentum = 0.9> (stem, a, b, c, d)
+        clipped = Clip <min = 0.0, max = 6.0> (normal)
+        branch = Conv(clipped, w)
+        joined = Add(branch, stem)
+        larger = Upsample <scales = [1.0, 1.0, 2.0, 1.5], mode = "linear"> (joined)
+        padded = Pad <pads = [0, 0, 1, -1, 0, 0, 2, 1], value = 0.5> (larger)
+        cut = Slice <starts = [1], ends = [-2], axes = [2]> (padded)
+        left, right = Split <axis = 1, split = [5, 11]> (cut)
+        kept = Dropout <ratio = 0.5> (right)
+        summed = ReduceSum <axes = [3], keepdims = 0> (kept)
+        y = Softmax(summed)
+    }"""
+    run_both(network(text, 7, w=(16, 16, 1, 1), **dict.fromkeys("abcd", (16,))), rng)
 
 
 def test_attention_matches(rng):
