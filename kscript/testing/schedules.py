@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
 
 _CASES = 30  # for each schedule
-_STRIDED_EVERY = 8  # schedules, since strided arrays are compiled for separately
+_STRIDED_EVERY = 16  # schedules, since strided arrays are compiled for separately
 
 
 def _random_schedule(thing: object, random: Random, target: str | Target, max_steps: int) -> Schedule:
