@@ -10,6 +10,7 @@ SIZES = dict(zip("MND", ks.sizes("M N D"), strict=True))
 MASKED_AND_GROUPED = """
 def attention(Q: ks.bfloat16[N, 4, 40], K: ks.bfloat16[M, 2, 40], V: ks.bfloat16[M, 2, 72], keep: ks.bool_[N, M],
               out: ks.float32[N, 4, 72], log_total: ks.float32[4, N]):
+    scale = 1 / np.sqrt(ks.float32(16))
     for h, i in ks.grid(4, N):
         scores = np.empty(M, np.float32)
         top = -np.inf
@@ -17,7 +18,7 @@ def attention(Q: ks.bfloat16[N, 4, 40], K: ks.bfloat16[M, 2, 40], V: ks.bfloat16
             acc = ks.float32(0)
             for d in range(40):
                 acc += K[j, h // 2, d] * Q[i, h, d]
-            scores[j] = acc * 0.25 if keep[i, j] else -np.inf
+            scores[j] = acc * scale if keep[i, j] else -np.inf
             top = max(top, scores[j])
         total = 0.0
         for j in range(M):

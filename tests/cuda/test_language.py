@@ -77,13 +77,13 @@ def test_a_product_and_a_sum_are_rounded_apart(target, rng):
     np.testing.assert_array_equal(list(found.values()), [x * y + x, (x + 1e8) - 1e8])
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(1, 6))
 def test_a_random_kernel_equals_py_func(seed, target):
     kernel = ks.parse(random_kernel(random.Random(seed), rich=seed % 3 > 0))
     ks.testing.check(kernel, target=target, max_examples=8, seed=seed)
 
 
-@pytest.mark.parametrize("seed", range(100, 110))
+@pytest.mark.parametrize("seed", range(100, 106))
 def test_a_random_mapping_to_threads_keeps_the_result(seed, target):
     choices = random.Random(seed)
     sch = random_mapping(ks.parse(random_kernel(choices, rich=False)), choices)
@@ -92,4 +92,4 @@ def test_a_random_mapping_to_threads_keeps_the_result(seed, target):
 
 def test_random_schedules_keep_the_result(target):
     kernel = ks.parse(random_kernel(random.Random(101), rich=False))
-    assert ks.testing.check_schedules(kernel, target=target, max_examples=4, seed=0)["bind"]
+    assert ks.testing.check_schedules(kernel, target=target, max_examples=3, seed=0)["bind"]

@@ -26,11 +26,12 @@ def test_a_lesson_runs(lesson, target, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("arch", "dtype", "transposed", "shape"),
     [
-        ("sm_80", "float16", "", (70, 72, 40)),
+        ("sm_80", "float16", "", (1100, 40, 72)),  # more than one band of tiles
         ("sm_80", "bfloat16", "AB", (33, 50, 71)),
         ("sm_90a", "bfloat16", "", (130, 328, 72)),
         ("sm_90a", "float16", "AB", (72, 136, 80)),
         ("sm_90a", "bfloat16", "B", (65, 77, 31)),
+        ("sm_90a", "float16", "", (24, 56, 40)),
     ],
 )
 def test_products_on_tensor_cores(arch, dtype, transposed, shape, target, rng):
@@ -39,6 +40,7 @@ def test_products_on_tensor_cores(arch, dtype, transposed, shape, target, rng):
         pytest.skip(f"this GPU cannot run code for {arch}")
     a, b = (rng.integers(-3, 4, each).astype(dtype) for each in ((m, k), (k, n)))
     c = np.full((m, n), np.nan, np.float32)
+    kernel = kernel.specialize(M=m, N=n, K=k) if m < 64 else kernel
     ks.build(kernel, machine)(a.T.copy() if "A" in transposed else a, b.T.copy() if "B" in transposed else b, c)
     np.testing.assert_array_equal(c, a.astype("f4") @ b.astype("f4"))
 

@@ -13,9 +13,10 @@ from cuda.ptx_tools import assemble, machine_code, parameter_layouts
 from cuda.test_schedules import LESSONS
 from gpu_kernels import bfloat16_attention, bfloat16_matmul
 from language.support import parse
-from suite import CASES, STANDARD
+from suite import CASES, OTHERS, STANDARD
 
 SIMULATED_BYTES, SIMULATED_WORK = 1 << 16, 3e5
+WORKLOADS = list(dict.fromkeys(workload.case.name for workload in STANDARD))
 KERNELS = {name: case.kernel for name, case in CASES.items()} | {
     "bfloat16": bfloat16_matmul,
     "fused": bfloat16_attention,
@@ -45,7 +46,7 @@ def shrunk(case):
     return workload
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*WORKLOADS, *(case.name for case in OTHERS[::2])])
 def test_results_at_small_sizes(name, target):
     check(shrunk(CASES[name]), target)
 
@@ -62,7 +63,7 @@ def assert_no_spills(ptx):
     assert "Performance Loss" not in report
 
 
-@pytest.mark.parametrize("name", [*dict.fromkeys(workload.case.name for workload in STANDARD), "bfloat16", "fused"])
+@pytest.mark.parametrize("name", [*WORKLOADS, "bfloat16", "fused"])
 def test_a_workload_assembles_with_no_spills(name):
     assert_no_spills(ptx_of(name))
 

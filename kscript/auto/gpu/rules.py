@@ -32,8 +32,6 @@ _WARPS = 4  # in a block where each has a row
 
 
 def schedule_for_gpu(plan: Planner) -> None:
-    if fuse_attention(plan):
-        return
     widen_totals(plan)
     inline_producers(plan, _RECOMPUTED_OPERATIONS)
     merge_rows(plan)
@@ -65,6 +63,8 @@ def _blocks(loop: For) -> list[str]:
 
 def _schedule_nest(plan: Planner, nest: Nest) -> bool:
     """Returns whether blocks of the nest are still to be seen."""
+    if fuse_attention(plan, nest):
+        return False
     if any(loop.kind is LoopKind.THREAD for loop in nest.loops.values()) or nest.loop.kind is LoopKind.PARALLEL:
         return False
     if is_marked(nest):
