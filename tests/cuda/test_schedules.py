@@ -72,6 +72,16 @@ def test_atomics_count_exactly(dtype, target, rng):
     np.testing.assert_array_equal(counts, np.bincount(at))
 
 
+def test_an_atomic_on_a_byte_does_not_race_with_stores_to_its_neighbours(target, rng):
+    text = "def f(x: ks.uint8[7], h: ks.uint8[7]):\n    for i in range(7):\n        h[i] = 1\n"
+    sch = ks.Schedule(parse(text + "        for k in range(3):\n            h[i] += x[i]"))
+    sch.atomic("h")
+    sch.bind("i", "threadIdx.x")
+    x, h = rng.integers(0, 256, (2, 7), np.uint8)
+    sch.build(target)(x, h)
+    np.testing.assert_array_equal(h, 1 + 3 * x)
+
+
 def test_a_streamed_store_stays_a_store(target):
     sch = ks.Schedule(parse("def f(a: ks.float32[N], b: ks.float32[N]):\n    for i in range(N):\n        b[i] = a[i]"))
     sch.stream("b")

@@ -36,7 +36,7 @@ _UPDATES: dict[str, Callable[..., Lanes]] = {
 
 def _kind(decoder: Decoder, plain: Access) -> Access:
     decoder.ignore(*_CACHE_HINTS, *_SCOPES, "weak", "v2", "v4")
-    return "atomic" if decoder.take("volatile", "relaxed") else plain
+    return "atomic" if decoder.take("volatile", "relaxed") else "guess" if decoder.take("guess") else plain
 
 
 def _as_rows(values: Lanes) -> Lanes:
@@ -109,6 +109,7 @@ def _atomic(decoder: Decoder) -> Action:
     result, target, *operands = decoder.operands if decoder.name == "atom" else (None, *decoder.operands)
     write, place, readers = writer(result), address(target, space), [reader(operand, type) for operand in operands]
     dtype = TYPES[type]
+    kind: Access = "guess" if name == "cas" else "atomic"
 
     def update(region: Region, batch: Batch, old: Lanes, *values: Lanes) -> Lanes:
         if type == "bf16":
@@ -120,12 +121,16 @@ def _atomic(decoder: Decoder) -> Action:
     def run(batch: Batch) -> None:
         for region, offsets in batch.locate(space, place(batch), dtype.itemsize, "atomic"):
             stamps, values = batch.of_running(batch.stamps), [batch.spread(read(batch)) for read in readers]
-            seen = region.read(offsets, dtype.itemsize, stamps, batch.instruction, "atomic").view(dtype)[:, 0].copy()
+            seen = region.read(offsets, dtype.itemsize, stamps, batch.instruction, kind).view(dtype)[:, 0].copy()
             region.check_writable(offsets, dtype.itemsize)
             cells, positions = region.data.view(dtype), offsets // dtype.itemsize
+            left = seen.copy()
             for turn in _turns(offsets):
                 seen[turn] = cells[positions[turn]]
-                cells[positions[turn]] = update(region, batch, seen[turn], *(value[turn] for value in values))
+                left[turn] = update(region, batch, seen[turn], *(value[turn] for value in values))
+                cells[positions[turn]] = left[turn]
+            if kind == "guess":
+                region.swapped(offsets, _as_rows(seen) != _as_rows(left), stamps, batch.instruction)
             write(batch, seen)
 
     return run

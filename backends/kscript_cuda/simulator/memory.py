@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Lanes: TypeAlias = NDArray[Any]
-Access: TypeAlias = Literal["read", "write", "atomic"]
+Access: TypeAlias = Literal["read", "write", "atomic", "guess"]  # A guess is a read that a swap will check.
 
 # Each region lies in the middle of its own window of addresses, so that a stray address still names its region.
 WINDOW_BITS = 40
@@ -25,6 +25,7 @@ NOBODY = -1
 
 _WIDEST_ACCESS = 16
 _POISON = 0xFF
+_BY_WORD = ("atomic", "guess")
 _CONFLICTS: dict[Access, tuple[Access, ...]] = {
     "read": ("write", "atomic"),
     "atomic": ("write", "read"),
@@ -128,7 +129,7 @@ class Region:
     def check_bounds(self, kind: Access, offsets: Lanes, width: int) -> None:
         """An atomic on a narrow cell takes the aligned word around it, so there one byte inside is enough."""
         for problem, wrong in (
-            ("out-of-bounds", offsets.view(np.uint64) > self.size - (1 if kind == "atomic" else width)),
+            ("out-of-bounds", offsets.view(np.uint64) > self.size - (1 if kind in _BY_WORD else width)),
             ("misaligned", offsets & width - 1),
         ):
             if wrong.any():
@@ -144,7 +145,7 @@ class Region:
         """A row of `width` bytes for each offset."""
         self._track(kind, offsets, width, stamps, instruction)
         written = np.ones((1, 1)) if self._written is None else _rows(self._written, offsets, width)
-        if not written.all() and not (complete := (np.any if kind == "atomic" else np.all)(written, axis=1)).all():
+        if not written.all() and not (complete := (np.any if kind in _BY_WORD else np.all)(written, axis=1)).all():
             position = int(np.argmin(complete))
             action = f"{self._action(kind, offsets[position] % self.stride, width)}, which nothing has written"
             raise Violation("uninitialised read", action, position)
@@ -166,6 +167,16 @@ class Region:
             action = self._action(kind, offsets[loser] % self.stride, width)
             raise Violation("race", action, loser, ("write", stamps[winner], instruction))
 
+    def swapped(self, offsets: Lanes, changed: Lanes, stamps: Lanes, instruction: int) -> None:
+        """A compare-and-swap touches only the bytes that it changes: the rest of its word may be other cells."""
+        if changed.any():
+            positions, places = np.nonzero(changed)
+            try:
+                self._track("atomic", offsets[positions] + places, 1, stamps[positions], instruction)
+            except Violation as violation:
+                violation.position = positions[violation.position]
+                raise
+
     def restamp(self, offsets: Lanes, width: int, stamps: Lanes, instruction: int) -> None:
         """Make `stamps` the only writers of these bytes: an asynchronous copy has started or has ended."""
         assert self._history is not None
@@ -175,7 +186,7 @@ class Region:
     def _track(
         self, kind: Access, offsets: Lanes, width: int, stamps: Lanes, instruction: int, changes: Lanes | None = None
     ) -> None:
-        if self._private or not self.writable:
+        if self._private or not self.writable or kind == "guess":
             return
         history = self._history = self._history or _History(len(self.data))
         cells = history.cells(offsets, width)
@@ -185,7 +196,7 @@ class Region:
         history.record(kind, cells, stamps[:, None], instruction)
 
     def _action(self, kind: Access, offset: int, width: int) -> str:
-        verb = {"read": "reads", "write": "writes", "atomic": "updates"}[kind]
+        verb = {"read": "reads", "write": "writes", "atomic": "updates", "guess": "updates"}[kind]
         return f"{verb} {width} bytes at offset {offset} of {self.name}"
 
 

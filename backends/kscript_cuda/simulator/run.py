@@ -60,12 +60,12 @@ def _decode(instruction: Instruction) -> _Step:
     return step
 
 
-def _with_guesses_atomic(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+def _with_guesses_marked(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
     """The plain load before a compare-and-swap loop is only a first guess, and so cannot race."""
     swapped = [each.operands[1] for each in instructions if each.name == "atom" and "cas" in each.modifiers]
     for each in instructions:
         is_guess = each.name == "ld" and each.operands[1] in swapped and not {"relaxed", "volatile"} & {*each.modifiers}
-        yield replace(each, modifiers=(*each.modifiers, "relaxed")) if is_guess else each
+        yield replace(each, modifiers=(*each.modifiers, "guess")) if is_guess else each
 
 
 class Kernel:
@@ -73,7 +73,7 @@ class Kernel:
 
     def __init__(self, entry: Entry, spans: Mapping[tuple[str, int], Span] | None = None) -> None:
         self.entry = entry
-        self.steps = [*map(_decode, _with_guesses_atomic(entry.instructions)), _Step(None, None)]
+        self.steps = [*map(_decode, _with_guesses_marked(entry.instructions)), _Step(None, None)]
         self._spans = spans or {}
 
     def launch(self, grid: Extents, block: Extents, shared_bytes: int, parameters: bytes, device: GlobalMemory) -> None:
