@@ -15,6 +15,7 @@ from kscript.graph.tracing import Tracer
 from kscript.graph.tracing.trace import NotKnownError, current
 from kscript.onnx import arithmetic, layers, movement, resize  # noqa: F401 (they fill the table)
 from kscript.onnx.operators import OPERATORS, UnsupportedError, Value, fixed
+from kscript.onnx.scan import scan
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
@@ -93,7 +94,7 @@ class Importer:
             if (
                 body is None
                 and schema is not None
-                and name in (*OPERATORS, "If")
+                and name in (*OPERATORS, "If", "Scan")
                 and schema.since_version <= NEWEST_OPSET
             ):
                 for branch in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
@@ -164,6 +165,14 @@ class Importer:
         if node.op_type == "If":
             branch = attributes["then_branch" if fixed(inputs[0]) else "else_branch"].g
             return self.run_graph(branch, values, opsets, passed)
+        if node.op_type == "Scan" and opsets[""] > 8:  # before that it had batches of sequences
+            body = attributes.pop("body").g
+
+            def step(given: Sequence[Value]) -> list[Value]:
+                named = dict(zip((each.name for each in body.input), given, strict=True))
+                return self.run_graph(body, {**values, **named}, opsets, passed)
+
+            return scan(step, inputs, **{name: self._attribute(each) for name, each in attributes.items()})
         if not _domain(node) and node.op_type in OPERATORS and schema.since_version <= NEWEST_OPSET:
             return self._define(OPERATORS[node.op_type], node, inputs, opsets[""])
         if not schema.has_function and not schema.has_context_dependent_function:

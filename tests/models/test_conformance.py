@@ -17,7 +17,7 @@ SHARES = {
     **dict.fromkeys(("conv", "convtranspose", "averagepool", "maxpool", "resize", "pad", "attention"), 3),
     **dict.fromkeys(("gemm", "einsum", "layernormalization", "softmax", "slice", "reduce_log_sum_exp", "cumsum"), 2),
     **dict.fromkeys(
-        ("batch_normalization", "lrn", "gathernd", "scatternd", "trilu", "reshape", "argmax", "mod", "gelu"), 1
+        ("batch_normalization", "scan", "lrn", "gathernd", "scatternd", "trilu", "reshape", "argmax", "mod", "gelu"), 1
     ),
 }
 
