@@ -79,6 +79,7 @@ class Memory:
         self._indices = indices
         self._tag_groups = tag_groups
         self._writes: Counter[int] = Counter()
+        self._narrowest: dict[str, int] = {}  # the lanes of the vectors stored in each buffer on the stack
         self._epoch = 0
         self._sink = ""
         self._unchanging: frozenset[int] = frozenset()  # the groups that the innermost loop does not write
@@ -175,6 +176,9 @@ class Memory:
     def _read(self, storage: Storage, address: str, lanes: int) -> Value:
         early = storage.group in self._unchanging and self._spare_registers > 0 and self._function.is_invariant(address)
         self._spare_registers -= early
+        if self._narrowest.get(storage.pointer, lanes) < lanes:
+            # LLVM 22's SROA makes invalid IR of narrow stores that are out of order, if only one load reads them all.
+            self._function.value(self._plain_load(storage, address, lanes))
         ref = self._function.once(self._plain_load(storage, address, lanes), self._state(storage), early)
         return Value(storage.cell, ref, lanes)
 
@@ -283,6 +287,8 @@ class Memory:
 
     def _write(self, storage: Storage, address: str, cells: Value) -> None:
         width = self._target.vector_bytes // storage.cell.bytes
+        if storage.stack_size is not None and cells.lanes > 1:
+            self._narrowest[storage.pointer] = min(self._narrowest.get(storage.pointer, cells.lanes), cells.lanes)
         if cells.lanes <= width or storage.stack_size is not None or self.vectors_are_aligned:
             self._function.do(f"store {cells.typed}, ptr {address}, {self._aligned(storage, cells.lanes)}")
             return

@@ -27,6 +27,12 @@ def sums_floats(nest: Nest) -> bool:
     return any(update and update.reducer == "add" and update.cells[0].dtype.is_float for update in updates)
 
 
+def _counts_integers(nest: Nest) -> bool:
+    """Whether its totals are single integers, which come out the same in whatever order threads join them."""
+    totals = [access.touch.update for access in nest.accesses if access.touch.update]
+    return len(nest.loops) == 1 and all(len(each.cells) == 1 and each.cells[0].dtype.is_integer for each in totals)
+
+
 def widen_totals(plan: Planner) -> None:
     """Keep sums of 16-bit floats in float32."""
     for site in sites(plan.sch.function):
@@ -74,15 +80,20 @@ def _in_blocks(plan: Planner, nest: Nest, loops: list[str], per_step: int, threa
     sch, totals = plan.sch, _reducing_blocks(nest, nest.loop)
     long_enough = (n for n, name in enumerate(loops[:-1]) if plan.at_least(extent_of(plan.loop(name)), _BLOCK_ROWS))
     at = next(long_enough, len(loops) - 1)
-    size = min(_BLOCK_ELEMENTS, max(4 * TASK_OPERATIONS // per_step, 1))
+    is_exact = _counts_integers(nest)
+    size = min(_BLOCK_ELEMENTS, max(4 * TASK_OPERATIONS // per_step, 1)) * (4 if is_exact else 1)
     size = 1 << size.bit_length() - 1 if at == len(loops) - 1 and not nest.children else _BLOCK_ROWS // ENOUGH_TASKS
     blocks, inner = sch.split(loops[at], plan.knob(f"{totals[0]}.block", size, (16, 256, 2048, 32768)))
     if at:
         sch.reorder(blocks, *loops[:at])
-    sch.rfactor(blocks, 0)
+    if is_exact:
+        for block in totals:
+            sch.atomic(block)
+    else:
+        sch.rfactor(blocks, 0)
+        _finish_totals(plan, totals)
     if threads:
         sch.parallel(blocks)
-    _finish_totals(plan, totals)
     return [*loops[:at], inner, *loops[at + 1 :]]
 
 

@@ -21,6 +21,7 @@ from kscript.lower.offsets import count_offsets
 from kscript.lower.overcompute import overcompute
 from kscript.lower.positions import narrow_positions
 from kscript.lower.privates import bind_scalars, give_lanes
+from kscript.lower.searches import skip_ahead
 from kscript.lower.simplify import simplify
 from kscript.lower.temporaries import allocate_temporaries
 from kscript.lower.transposes import transpose_tiles
@@ -41,7 +42,7 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
         body = lay_out_temporaries(body, target)
         body = hoist_guards(merge_branches(count_offsets(body, scope)), scope)
         body = hoist_checks(settle_kinds(body), scope)
-        body = infer_kinds(body, scope, target)
+        body = skip_ahead(infer_kinds(body, scope, target), scope, target)
         body = shape_loops(narrow_integers(body), scope, target)
         body = with_work(body, scope, target)
         body = narrow_positions(body, scope)

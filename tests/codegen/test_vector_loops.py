@@ -184,6 +184,40 @@ def f(D: ks.int32[N, N]):
     assert "ks.vectorized" in agrees(kernel, lengths(1, 2, 9, 35)).source("lowered")
 
 
+def test_a_search_skips_ahead_and_reads_no_further_than_the_plain_loop_may():
+    kernel = parse("""
+def f(x: ks.float32[N], y: ks.float32[M], place: ks.int64[1]):
+    place[0] = -1
+    for i in range(1, N):
+        gap = x[i] - y[i - 1]
+        if gap > 0 and x[i - 1] == 0:
+            place[0] = i
+            break
+""")
+
+    def case(length, other, hit):
+        return [(np.arange(length) == hit).astype(np.float32), np.zeros(other, np.float32), np.zeros(1, np.int64)]
+
+    cases = [case(200, 200, hit) for hit in (0, 1, 32, 33, 64, 199, 200)] + [case(200, 70, 70), case(0, 0, 0)]
+    compiled = agrees(kernel, cases)
+    assert "ks.vectorized" in compiled.source("lowered")
+    with pytest.raises(IndexError, match="index 70 "):
+        compiled(*case(200, 70, 71))
+
+
+def test_rows_stored_last_to_first_and_loaded_as_one_vector():
+    kernel = parse("""
+def f(x: ks.int32[4, 4], out: ks.int32[16]):
+    turned = np.empty((4, 4), np.int32)
+    for i in ks.unroll(4):
+        for j in ks.vectorized(4):
+            turned[3 - i, j] = x[i, j] + 1
+    for k in ks.vectorized(16):
+        out[k] = turned[k % 4, k // 4]
+""")
+    agrees(kernel, [{}])
+
+
 def test_streaming_stores_at_any_alignment():
     @ks.kernel
     def scale(x: ks.float32[N], out: ks.float32[N]):
