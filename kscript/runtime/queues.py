@@ -82,6 +82,7 @@ class Queue:
         self._unreported: dict[int, BaseException] = {}
         self._reset()
         _queues.add(self)
+        weakref.finalize(self, _log_unreported, self._unreported)
 
     def __repr__(self) -> str:
         return f"<queue on {self.device} with {len(self._pending)} pending>"
@@ -193,6 +194,13 @@ class Queue:
             for name, start, seconds in queue._timeline.copy():
                 events.append({"ph": "X", "name": name, "ts": start * 1e6, "dur": seconds * 1e6, **place})
         replace_file(path, [json.dumps({"traceEvents": events}).encode()])
+
+
+def _log_unreported(errors: dict[int, BaseException]) -> None:
+    for error in errors.values():
+        import logging
+
+        logging.getLogger("kscript").error("a queued task failed, and nothing waited for it", exc_info=error)
 
 
 def _abandon_tasks() -> None:

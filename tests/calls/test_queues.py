@@ -155,3 +155,14 @@ def test_ctrl_c_in_a_wait_leaves_a_task_that_has_not_begun(monkeypatch):
         later.wait()
     gate.set()
     assert later.result() == 7
+
+
+def test_an_error_that_nothing_waits_for_is_logged(python):
+    script = """
+        import logging, sys
+        import kscript as ks
+
+        logging.basicConfig(stream=sys.stdout)
+        ks.Queue().submit(divmod, 1, 0)
+    """
+    assert "ZeroDivisionError" in python(script)
