@@ -32,10 +32,19 @@ def kernel_text(seed):
     return random_kernel(random.Random(seed), rich=seed % RICH_EVERY == 0)
 
 
-def try_kernel(seed, pipe):
+def random_traces(kernel, seed):
+    return survey(kernel, seed, SCHEDULES_PER_KERNEL)
+
+
+def automatic_traces(kernel, seed):
+    ks.testing.check(kernel, max_examples=30, seed=seed)
+    return [ks.auto_schedule(kernel).trace]
+
+
+def try_kernel(checked_traces, seed, pipe):
     """Sends the primitives of each schedule that passed, or a failure's text."""
     try:
-        traces = survey(ks.parse(kernel_text(seed)), seed, SCHEDULES_PER_KERNEL)
+        traces = checked_traces(ks.parse(kernel_text(seed)), seed)
         pipe.send([[step.primitive for step in trace] for trace in traces if trace])
     except Untestable:
         pipe.send([])
@@ -43,9 +52,9 @@ def try_kernel(seed, pipe):
         pipe.send(traceback.format_exc())
 
 
-def isolated(seed):
+def isolated(checked_traces, seed):
     ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("fork").Process(target=try_kernel, args=(seed, theirs))
+    process = multiprocessing.get_context("fork").Process(target=try_kernel, args=(checked_traces, seed, theirs))
     process.start()
     theirs.close()
     try:
@@ -62,12 +71,13 @@ def main():
     parser.add_argument("--schedules", type=int, default=200, help="stop once this many have run")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="or after this long")
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--automatic", action="store_true", help="check each kernel's automatic schedules instead")
     options = parser.parse_args()
 
     survey(ks.parse("def warm(x: ks.float32[:]):\n    for i in range(len(x)):\n        x[i] += 1"), seed=0, count=2)
     accepted, schedules, failures, start = Counter(), 0, 0, time.monotonic()
     for seed in count(options.first_seed):
-        if isinstance(outcome := isolated(seed), str):
+        if isinstance(outcome := isolated(automatic_traces if options.automatic else random_traces, seed), str):
             failures += 1
             print(f"seed {seed} fails:\n{outcome}\n{kernel_text(seed)}", flush=True)
         else:

@@ -172,6 +172,8 @@ class Writer(Expressions):
             for _ in range(self.pick([1, 1, 2])):
                 array = self.readable(None)
                 cell, other = self.cell(array), self.cell(array)
+                if self.chance(0.15):
+                    self.write(f"if {self.condition()}:", f"    {self.pick(['break', 'continue'])}")
                 self.returned += [array.name] * (is_last and array not in self.parameters)
                 if "bool" in array.dtype or self.chance(0.3):
                     self.maybe_guarded(f"{cell} = {self.value(array.dtype)}")

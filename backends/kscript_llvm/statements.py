@@ -28,7 +28,7 @@ from kscript.ir.nodes import (
     Store,
     While,
 )
-from kscript.ir.traverse import all_expressions, bodies, statements, written_buffers
+from kscript.ir.traverse import all_expressions, jumps, statements, written_buffers
 from kscript_llvm import containers, reductions
 from kscript_llvm.abi import ALIGNMENT, Fault
 from kscript_llvm.builder import Loop
@@ -48,14 +48,6 @@ class LaneLoop:
     in_loop: str
     in_iteration: str
     dtype: DType
-
-
-def _jumps(body: Body) -> bool:
-    """Whether `body` has a `break` or `continue` of the loop around it."""
-    return any(
-        isinstance(stmt, Jump) or (not isinstance(stmt, (For, While)) and any(map(_jumps, bodies(stmt))))
-        for stmt in body
-    )
 
 
 def _is_costly(body: Body) -> bool:
@@ -99,7 +91,7 @@ class StatementEmitter(ExpressionEmitter):
             self.statement(stmt)
             if isinstance(stmt, Jump):
                 break
-            if isinstance(self.loop, LaneLoop) and isinstance(stmt, If) and _jumps((stmt,)):
+            if isinstance(self.loop, LaneLoop) and isinstance(stmt, If) and jumps((stmt,)):
                 self.mask = self.narrowed(self._load_lanes(self.loop, self.loop.in_iteration))
         self.mask = outer
 
@@ -209,11 +201,11 @@ class StatementEmitter(ExpressionEmitter):
         extent = stop.constant - start.constant
         if loop.kind is LoopKind.VECTORIZED and extent > 1:
             self._vectorized(loop, extent)
-        elif is_literal and (loop.kind is LoopKind.UNROLLED or extent <= 1) and not _jumps(loop.body):
+        elif is_literal and (loop.kind is LoopKind.UNROLLED or extent <= 1) and not jumps(loop.body):
             for iteration in range(start.constant, stop.constant):
                 self.variables[loop.var] = literal_index(iteration)
                 self.body(loop.body)
-        elif self.lanes > 1 and (start.lanes > 1 or stop.lanes > 1 or _jumps(loop.body)):
+        elif self.lanes > 1 and (start.lanes > 1 or stop.lanes > 1 or jumps(loop.body)):
             self._count_by_lanes(loop, start, stop)
         else:
             self.count(loop, start, stop)
@@ -244,7 +236,7 @@ class StatementEmitter(ExpressionEmitter):
     def _vectorized(self, loop: For, lanes: int) -> None:
         outer, self.lanes = self.loop, lanes
         self.variables[loop.var] = literal_index(*range(lanes))
-        self.loop = self._lane_loop(loop.body) if _jumps(loop.body) else None
+        self.loop = self._lane_loop(loop.body) if jumps(loop.body) else None
         self.body(loop.body)
         self.loop, self.lanes = outer, 1
 

@@ -15,7 +15,6 @@ from kscript.ir.nodes import (
     Expr,
     For,
     If,
-    Jump,
     Load,
     Prefetch,
     Reduce,
@@ -24,7 +23,7 @@ from kscript.ir.nodes import (
     Store,
     While,
 )
-from kscript.ir.traverse import bodies, expressions, operands
+from kscript.ir.traverse import expressions, jumps, operands
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,14 +64,6 @@ class Touch:
 def unchecked(index: Expr) -> Expr:
     """A check that never counts from the end leaves an index as it is."""
     return index.value if isinstance(index, Checked) and not index.from_end and is_pure(index.value) else index
-
-
-def jumps_out(body: Body) -> bool:
-    """Whether `body` has a break or continue of the loop that it belongs to."""
-    return any(
-        isinstance(stmt, Jump) or (not isinstance(stmt, (For, While)) and any(map(jumps_out, bodies(stmt))))
-        for stmt in body
-    )
 
 
 class _Collector:
@@ -126,7 +117,7 @@ class _Collector:
                 self.body(stmt.then, place.where(stmt.condition))
                 self.body(stmt.otherwise, place.where(negate(stmt.condition)))
             case For():
-                certain = place.certain and is_pure(stmt.start, stmt.stop) and not jumps_out(stmt.body)
+                certain = place.certain and is_pure(stmt.start, stmt.stop) and not jumps(stmt.body)
                 self.body(stmt.body, Place((*place.loops, stmt), place.conditions, certain))
             case While():
                 self.body(stmt.body, replace(place.where(stmt.condition), certain=False))

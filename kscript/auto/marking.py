@@ -3,7 +3,6 @@
 from kscript.analysis.accesses import uses_by_buffer
 from kscript.analysis.inits import hoist_inits
 from kscript.analysis.rewrite import loops_in
-from kscript.analysis.touches import jumps_out
 from kscript.auto.patterns import (
     SCATTERED,
     lane_cost,
@@ -27,7 +26,7 @@ def _outermost_loops(body: Body) -> list[For]:
 def _has_contiguous_accesses(plan: Planner, loop: For) -> bool:
     uses = (use for uses in uses_by_buffer(hoist_inits(plan.sch.function)).values() for use in uses)
     moving = [use for use in uses if use.touch.buffer.scope != "local" and mentions(use, loop.var)]
-    return bool(moving) and all(lane_cost(use, loop.var) < SCATTERED for use in moving) and not jumps_out(loop.body)
+    return bool(moving) and all(lane_cost(use, loop.var) < SCATTERED for use in moving)
 
 
 def mark_loops(plan: Planner, body: Body, threads: bool, lanes: bool = True) -> None:

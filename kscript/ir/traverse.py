@@ -22,6 +22,7 @@ from kscript.ir.nodes import (
     Expr,
     For,
     If,
+    Jump,
     Let,
     Load,
     Prefetch,
@@ -200,6 +201,15 @@ def reads_memory(*roots: Expr) -> bool:
 def has_fixed_shape(buffer: Buffer) -> bool:
     """Whether the shape is known as soon as the kernel is called."""
     return not reads_memory(*buffer.shape) and all(var.role != "index" for var in variables(*buffer.shape))
+
+
+def jumps(body: Body, kinds: tuple[str, ...] = ("break", "continue")) -> bool:
+    """Whether `body` has a jump of these kinds that belongs to the loop around it."""
+    return any(
+        stmt.kind in kinds if isinstance(stmt, Jump) else any(jumps(inner, kinds) for inner in bodies(stmt))
+        for stmt in body
+        if not isinstance(stmt, (For, While))
+    )
 
 
 def written_buffers(body: Iterable[Stmt]) -> list[Buffer]:

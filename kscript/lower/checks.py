@@ -32,6 +32,7 @@ from kscript.ir.traverse import (
     bound_inside,
     expressions,
     find,
+    jumps,
     map_expressions,
     map_operands,
     operands,
@@ -42,7 +43,7 @@ from kscript.ir.traverse import (
     written_buffers,
 )
 from kscript.lower.guards import trim
-from kscript.lower.queries import calls_out, jumps
+from kscript.lower.queries import calls_out
 from kscript.lower.scopes import Scope, descend, rewrite_loops
 
 _DEEPEST_RANGE = 4  # of nested clamps

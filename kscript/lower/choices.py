@@ -8,6 +8,7 @@ from kscript.ir.traverse import (
     bottom_up,
     bound_inside,
     expressions,
+    jumps,
     map_expressions,
     reads_memory,
     rewrite_expressions,
@@ -16,7 +17,7 @@ from kscript.ir.traverse import (
     variables,
     written_buffers,
 )
-from kscript.lower.queries import allocated, is_in_range, jumps, uses
+from kscript.lower.queries import allocated, is_in_range, uses
 from kscript.lower.scopes import Scope, descend
 
 

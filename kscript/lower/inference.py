@@ -9,13 +9,13 @@ from kscript.arith.convert import to_expr, to_poly
 from kscript.arith.poly import Poly, ceil_div
 from kscript.ir.build import ONE, ZERO
 from kscript.ir.nodes import Binary, Body, Buffer, Compare, Const, For, If, LoopKind, Reduce, Select, Stmt, Var
-from kscript.ir.traverse import bound_inside, substitute
+from kscript.ir.traverse import bound_inside, jumps, substitute
 from kscript.lower.costs import instructions
 from kscript.lower.flatten import offset_of, step_of
 from kscript.lower.guards import guard_of
 from kscript.lower.kinds import why_scalar
 from kscript.lower.memory import is_tile_sized
-from kscript.lower.queries import Use, allocated, extent_of, is_regular, jumps, repeats, uses
+from kscript.lower.queries import Use, allocated, extent_of, is_regular, repeats, uses
 from kscript.lower.rows import by_rows, row_division
 from kscript.lower.scopes import Scope, rewrite_loops
 from kscript.target import Target

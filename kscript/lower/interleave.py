@@ -10,8 +10,8 @@ from kscript.arith.convert import is_pure, to_expr, to_poly
 from kscript.arith.poly import Poly
 from kscript.ir.build import ZERO
 from kscript.ir.nodes import Allocate, Body, Buffer, Const, For, Load, LoopKind, Stmt, Store, Var
-from kscript.ir.traverse import bound_inside, rewrite_statements
-from kscript.lower.queries import Use, allocated, extent_of, is_spelled_out, jumps, uses
+from kscript.ir.traverse import bound_inside, jumps, rewrite_statements
+from kscript.lower.queries import Use, allocated, extent_of, is_spelled_out, uses
 
 _LONGEST_STRIDE = 8
 

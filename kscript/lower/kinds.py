@@ -6,11 +6,11 @@ from kscript.arith.convert import to_expr, to_poly
 from kscript.arith.poly import Poly
 from kscript.ir.build import ZERO, is_const
 from kscript.ir.nodes import Allocate, Binary, Body, Const, For, LoopKind, Stmt, Var
-from kscript.ir.traverse import find, has_fixed_shape, map_bodies, substitute, variables
+from kscript.ir.traverse import find, has_fixed_shape, jumps, map_bodies, substitute, variables
 from kscript.lower.costs import constant_bound, is_tile, register_lanes
 from kscript.lower.guards import guard_of, trim, trim_to_inner_guards, under
 from kscript.lower.memory import whole_registers
-from kscript.lower.queries import calls_out, extent_of, is_spelled_out, jumps, repeats
+from kscript.lower.queries import calls_out, extent_of, is_spelled_out, repeats
 from kscript.lower.scopes import Scope, descend
 from kscript.target import Target
 

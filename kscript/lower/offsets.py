@@ -7,9 +7,8 @@ from kscript.arith.convert import to_expr
 from kscript.arith.poly import Atom, Poly
 from kscript.ir.build import ZERO
 from kscript.ir.nodes import Body, For, LoopKind, Var
-from kscript.ir.traverse import substitute, variables
+from kscript.ir.traverse import jumps, substitute, variables
 from kscript.lower.guards import under
-from kscript.lower.queries import jumps
 from kscript.lower.scopes import Scope, rewrite_loops
 from kscript.lower.simplify import simplify
 

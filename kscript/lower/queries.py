@@ -99,14 +99,6 @@ def repeats(body: Body) -> bool:
     return any(isinstance(s, While) or (isinstance(s, For) and not is_spelled_out(s)) for s in statements(body))
 
 
-def jumps(body: Body) -> bool:
-    """Whether `body` has a `break` or `continue` of the loop around it."""
-    return any(
-        isinstance(stmt, Jump) or (not isinstance(stmt, (For, While)) and any(map(jumps, bodies(stmt))))
-        for stmt in body
-    )
-
-
 def can_raise(*roots: Expr) -> bool:
     return any(
         isinstance(expr, Checked) or (isinstance(expr, Call) and expr.name not in _PURE_CALLS)

@@ -7,11 +7,11 @@ from kscript.arith.poly import Atom, Poly
 from kscript.arith.simplify import simplify as simplify_poly
 from kscript.ir.build import ONE, ZERO
 from kscript.ir.nodes import Binary, For, Var
-from kscript.ir.traverse import bound_inside, substitute
+from kscript.ir.traverse import bound_inside, jumps, substitute
 from kscript.lower.flatten import offset_of
 from kscript.lower.guards import guard_of, hoist_guards, trim, under
 from kscript.lower.interior import wrapped_index
-from kscript.lower.queries import extent_of, jumps, uses
+from kscript.lower.queries import extent_of, uses
 from kscript.lower.scopes import Scope
 from kscript.lower.simplify import simplify
 

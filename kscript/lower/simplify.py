@@ -22,8 +22,8 @@ from kscript.ir.nodes import (
     Stmt,
     Unary,
 )
-from kscript.ir.traverse import bottom_up, map_expressions, substitute
-from kscript.lower.queries import extent_of, jumps
+from kscript.ir.traverse import bottom_up, jumps, map_expressions, substitute
+from kscript.lower.queries import extent_of
 from kscript.lower.scopes import Scope, descend
 
 

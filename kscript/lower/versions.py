@@ -6,12 +6,12 @@ from kscript.arith.convert import to_condition
 from kscript.arith.poly import Poly
 from kscript.ir.build import all_of, conjuncts
 from kscript.ir.nodes import Binary, Body, Buffer, Expr, For, If, Let, LoopKind, Select, Stmt, Var
-from kscript.ir.traverse import bodies
+from kscript.ir.traverse import bodies, jumps
 from kscript.lower.costs import is_tile, register_lanes
 from kscript.lower.guards import Limits, trim
 from kscript.lower.interior import is_window, strongest, throughout, usual_facts
 from kscript.lower.memory import picks_register, register_tiles
-from kscript.lower.queries import bound_by, extent_of, jumps, repeats
+from kscript.lower.queries import bound_by, extent_of, repeats
 from kscript.lower.scopes import Scope, descend, rewrite_loops
 from kscript.lower.simplify import simplify
 from kscript.target import Target

@@ -9,7 +9,7 @@ from kscript.analysis.sites import Unproved, sites
 from kscript.arith.convert import to_expr, to_poly
 from kscript.ir.nodes import Block, For, Function, LoopKind, Reduce, Stmt
 from kscript.ir.printer import expression
-from kscript.ir.traverse import find, rewrite_statements, variables
+from kscript.ir.traverse import find, jumps, rewrite_statements, variables
 from kscript.schedule.edit import replace_loop
 from kscript.schedule.primitive import Proposal, primitive
 
@@ -29,6 +29,8 @@ def _legal_loops(kernel: Function, loop: For, kind: LoopKind, wording: str) -> s
 
 
 def _mark(kernel: Function, loop: For, kind: LoopKind) -> Proposal:
+    if kind is not LoopKind.UNROLLED and jumps(loop.body, ("break",)):
+        raise Unproved("whether an iteration runs depends on a break or a return in the earlier ones", loop.span)
     return Proposal(replace_loop(kernel, loop, replace(loop, kind=kind, thread_axis="")))
 
 

@@ -136,6 +136,18 @@ def test_long_dot_products_are_not_packed():
     agrees(sch, SIZES)
 
 
+def test_a_loop_that_breaks_keeps_its_order():
+    kernel = parse("""
+def f(x: ks.float32[M, N], out: ks.float32[M, N]):
+    for i in range(M):
+        if x[i, 0] > 3:
+            break
+        for j in range(N):
+            out[i, j] = x[i, j]
+""")
+    agrees(ks.auto_schedule(kernel), [{"M": 300, "N": 20}])
+
+
 def test_short_rows_get_a_variant_of_their_own(rng):
     kernel = parse("""
 def f(x: ks.float32[M, N], out: ks.float32[M]):

@@ -64,6 +64,18 @@ def on_even_cells(x, out):
     return out
 
 
+def until_positive(x, out):
+    out[~np.logical_or.accumulate(x > 0)] = 1
+    return out
+
+
+UNTIL = """
+def until(x: ks.int32[N], out: ks.int32[N]):
+    for i in range(N):
+        if x[i] > 0:
+            break
+        out[i] = 1
+"""
 SCAN = """
 def scan(a: ks.int32[N + 1]):
     for i in range(N):
@@ -95,6 +107,8 @@ SMALL = (0, 1, 3, 10, 60)
 HAZARDS = {
     "a scan in parallel": Hazard(SCAN, "parallel('i')", lambda a: a.cumsum(), "iteration"),
     "a scan in vectors": Hazard(SCAN, "vectorize('i')", lambda a: a.cumsum(), "iteration"),
+    "a break in parallel": Hazard(UNTIL, "parallel('i')", until_positive, "break"),
+    "a break in vectors": Hazard(UNTIL, "vectorize('i')", until_positive, "break"),
     "a skewed dependence": Hazard(
         """
         def skewed(a: ks.int32[M + 1, N + 1]):

@@ -7,7 +7,6 @@ A block that the source does not spell out has no axes yet, and its body mention
 from dataclasses import replace
 
 from kscript.analysis.sites import level_of, root_context
-from kscript.analysis.touches import jumps_out
 from kscript.arith.convert import is_pure, to_expr
 from kscript.arith.intervals import Context
 from kscript.arith.poly import Poly, maximum
@@ -34,6 +33,7 @@ from kscript.ir.nodes import (
 from kscript.ir.traverse import (
     find,
     has_fixed_shape,
+    jumps,
     map_bodies,
     rewrite_accesses,
     rewrite_statements,
@@ -79,7 +79,7 @@ def _without_continue(body: Body) -> Body:
 
 
 def _prepare(stmt: Stmt) -> Stmt:
-    if isinstance(stmt, For) and jumps_out(stmt.body) and not jumps_out(body := _without_continue(stmt.body)):
+    if isinstance(stmt, For) and jumps(stmt.body) and not jumps(body := _without_continue(stmt.body)):
         return replace(stmt, body=body)
     return stmt
 
@@ -88,7 +88,7 @@ def _opens(stmt: Stmt) -> bool:
     """Whether the statement leads to a loop or block that can be scheduled."""
     match stmt:
         case For():
-            return is_pure(stmt.start, stmt.stop) and not jumps_out(stmt.body)
+            return is_pure(stmt.start, stmt.stop) and not jumps(stmt.body)
         case If():
             return is_pure(stmt.condition) and any(map(_opens, stmt.then + stmt.otherwise))
         case Allocate():

@@ -5,11 +5,11 @@ from dataclasses import replace
 from kscript.ir.build import cast
 from kscript.ir.dtypes import FLOAT32, FLOAT64
 from kscript.ir.nodes import Body, Call, Compare, Const, For, If, Let, LoopKind, Prefetch, Reduce, Stmt, Store, Var
-from kscript.ir.traverse import bodies, rewrite_statements
+from kscript.ir.traverse import bodies, jumps, rewrite_statements
 from kscript.lower.gpu.asynchronous import asynchronous_copy
 from kscript.lower.gpu.leaves import is_counted, serial
 from kscript.lower.guards import trim
-from kscript.lower.queries import extent_of, jumps, uses
+from kscript.lower.queries import extent_of, uses
 from kscript.lower.scopes import Scope, rewrite_loops
 from kscript.target import Target
 
