@@ -223,7 +223,7 @@ def _tile(A: Any, reps: Any) -> Any:
 
 @implements(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    x = lift(a).reshape(-1) if axis is None else lift(a)
+    x = lift(a).reshape(-1) if axis is None or not lift(a).ndim else lift(a)
     (axis,) = axes_of(axis or 0, x.ndim)
     if np.ndim(repeats):
         return np.take(x, np.repeat(np.arange(operator.index(x.shape[axis])), np.asarray(repeats)), axis)
