@@ -20,6 +20,7 @@ _BLOCK_ELEMENTS = 1 << 13
 _BLOCK_ROWS = 128
 _STRIP_BYTES = 1 << 13
 _ROWS_AT_ONCE = 4
+_SHORT_VECTORS = 16
 
 
 def sums_floats(nest: Nest) -> bool:
@@ -126,8 +127,19 @@ def reduce_along(plan: Planner, nest: Nest, threads: bool) -> str | None:
     if inner and not is_innermost:
         return remaining[-1]
     if not plan.unroll_if_short(remaining[-1], 3):
-        plan.attempt("vectorize", remaining[-1])
+        vectorize_sum(plan, nest, remaining[-1], is_repeated=nest.depth > 0 or len(remaining) > 1)
     return None
+
+
+def vectorize_sum(plan: Planner, nest: Nest, loop: str, is_repeated: bool) -> None:
+    """A long loop keeps several registers of partial results, but a short one would spend its time on joining them."""
+    if is_repeated and extent_of(plan.loop(loop)).constant is None and is_short(plan, nest, plan.loop(loop)):
+        loop = plan.sch.split(loop, plan.lanes(nest.element_bytes))[1]
+    plan.attempt("vectorize", loop)
+
+
+def is_short(plan: Planner, nest: Nest, loop: For) -> bool:
+    return not plan.at_least(extent_of(loop), _SHORT_VECTORS * plan.lanes(nest.element_bytes) + 1)
 
 
 def reduce_columns(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, threads: bool) -> None:

@@ -6,7 +6,7 @@ from kscript.analysis.accesses import Access
 from kscript.analysis.inits import hoist_inits
 from kscript.analysis.races import dependent_loops
 from kscript.analysis.regions import window_of
-from kscript.analysis.rewrite import blocks_in
+from kscript.analysis.rewrite import blocks_in, loops_in
 from kscript.arith.convert import to_poly
 from kscript.auto.contractions import Contraction
 from kscript.auto.lanes import (
@@ -30,12 +30,13 @@ from kscript.auto.patterns import (
     step,
 )
 from kscript.auto.planner import ENOUGH_TASKS, Descend, Planner
-from kscript.auto.reductions import LONG, reduce_columns, sums_floats
+from kscript.auto.reductions import LONG, is_short, reduce_columns, sums_floats, vectorize_sum
 from kscript.ir.nodes import For, LoopKind
 from kscript.ir.traverse import variables
 
 _TASK_ROWS = 96  # of a kernel that multiplies matrices row by row
 _INTERLEAVED_ROWS = 4
+_STAGED_ROWS = 8
 _STRIP_BYTES = 2048
 _HEAVY_OPERATIONS = 16
 _FEWEST_DESCENDED_ROWS = 16
@@ -125,8 +126,28 @@ def _interleave(plan: Planner, nest: Nest, rows: list[For], inner: For) -> list[
     for member in members:
         plan.sch.unroll(member)
     if is_product:
-        plan.sch.vectorize(inner.name)
+        vectorize_sum(plan, nest, inner.name, is_repeated=True)
     return tasks
+
+
+def _waits_on_short_sums(plan: Planner, nest: Nest, rows: list[For]) -> bool:
+    if len(rows) < len(nest.chain) or len(nest.chain[-1].body) < 2 or any(map(nest.is_ordered, nest.children)):
+        return False
+    if any(loops_in(child.body) for child in nest.children) or extent_of(rows[-1]).constant in range(2 * _STAGED_ROWS):
+        return False
+    sums = [child for child in nest.children if nest.reduces(child)]
+    return bool(sums) and is_short(plan, nest, sums[0])
+
+
+def _stage_by_stage(plan: Planner, nest: Nest, rows: str) -> str:
+    """Take a group of rows through each stage together, so that their waits overlap. Returns the loop over groups."""
+    if (size := plan.knob(f"{rows}.group", _STAGED_ROWS, (1, 4, 15))) == 1:
+        return rows
+    groups, _ = plan.sch.split(rows, size)
+    for stage in nest.chain[-1].body:
+        if len(blocks := blocks_in([stage])) == 1:
+            plan.separate(blocks[0].name, nest.outer_loops + len(nest.chain))
+    return groups
 
 
 def schedule_rows(plan: Planner, nest: Nest, rows: list[For], threads: bool, descend: Descend) -> bool:
@@ -146,6 +167,8 @@ def schedule_rows(plan: Planner, nest: Nest, rows: list[For], threads: bool, des
     if _interleaves(nest, order, inner) and not is_long and (is_shared or is_serial or not threads):
         tasks = _interleave(plan, nest, order, inner[0])
     else:
+        if _waits_on_short_sums(plan, nest, order):
+            tasks[-1] = _stage_by_stage(plan, nest, tasks[-1])
         descend(tasks[-1], threads and not is_shared)
     if is_shared:
         plan.spread(tasks)

@@ -136,6 +136,22 @@ def test_long_dot_products_are_not_packed():
     agrees(sch, SIZES)
 
 
+def test_short_rows_go_through_their_stages_in_groups():
+    kernel = parse("""
+def f(x: ks.float32[M, N], out: ks.float32[M, N]):
+    for i in range(M):
+        total = 0.0
+        for j in range(N):
+            total += x[i, j]
+        half = total / 2
+        for j in range(N):
+            out[i, j] = x[i, j] - half
+""")
+    sch = ks.auto_schedule(kernel, sizes={"M": 9000, "N": 40})
+    assert "fission" in str(sch.trace)
+    agrees(sch, SIZES)
+
+
 def test_a_loop_that_breaks_keeps_its_order():
     kernel = parse("""
 def f(x: ks.float32[M, N], out: ks.float32[M, N]):
