@@ -1,5 +1,6 @@
 """Right kernels with numpy references, and the edits that plant a realistic bug in each."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -28,7 +29,7 @@ def softmax(x):
 
 
 def sparse_product(starts, columns, data, x):
-    return np.array([data[a:b] @ x[columns[a:b]] for a, b in zip(starts[:-1], starts[1:], strict=True)], np.float32)
+    return np.array([data[a:b] @ x[columns[a:b]] for a, b in itertools.pairwise(starts)], np.float32)
 
 
 def scatter_add(at, x, out):
