@@ -1,6 +1,6 @@
 """Says what is in a photo, with a pretrained ResNet-18.
 
-pip install 'kscript[onnx]' pillow huggingface_hub safetensors
+pip install onnx pillow huggingface_hub safetensors
 python examples/classify_photo.py cat.jpg
 """
 

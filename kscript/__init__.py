@@ -5,6 +5,7 @@ import typing as _typing
 
 from kscript.driver.kernel import Kernel, kernel, parse
 from kscript.errors import DeviceError, Error, FormatError, KernelError, ScheduleError
+from kscript.script import elementwise as _elementwise
 from kscript.script import functions as _functions
 from kscript.script.annotations import (
     Buffer,
@@ -23,6 +24,7 @@ from kscript.script.annotations import (
     uint32,
     uint64,
 )
+from kscript.script.elementwise import *  # noqa: F403
 from kscript.script.functions import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -99,7 +101,7 @@ __all__ = [
     "float16", "float32", "float64", "int8", "int16", "int32", "int64", "kernel", "parse", "sizes", "uint8", "uint16",
     "uint32", "uint64",
 ]  # fmt: skip
-__all__ += [*_functions.__all__, *_LAZY]
+__all__ += [*_elementwise.__all__, *_functions.__all__, *_LAZY]
 
 # A package's first import binds its name here, where it would hide the function of that name.
 for _name in ("lower", "tune"):

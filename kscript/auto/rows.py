@@ -147,7 +147,7 @@ def _stage_by_stage(plan: Planner, nest: Nest, rows: str) -> str:
     for stage in nest.chain[-1].body:
         if len(blocks := blocks_in([stage])) == 1:
             plan.separate(blocks[0].name, nest.outer_loops + len(nest.chain))
-    return groups
+    return str(groups)
 
 
 def schedule_rows(plan: Planner, nest: Nest, rows: list[For], threads: bool, descend: Descend) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 try:
     import onnx
 except ImportError as error:
-    raise ImportError("ONNX networks need the onnx package: pip install 'kscript[onnx]'") from error
+    raise ImportError("ONNX networks need the onnx package: pip install onnx") from error
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto, ValueInfoProto, numpy_helper
 

@@ -13,6 +13,12 @@ import numpy as np
 
 from kscript.ir.scalars import as_dtype
 
+__all__ = [
+    "abs", "acos", "asin", "atan", "atan2", "cast", "ceil", "cos", "cosh", "erf", "exp", "exp2", "expm1", "floor",
+    "fma", "if_then_else", "isinf", "isnan", "log", "log1p", "log2", "log10", "max", "min", "pow", "rsqrt", "sigmoid",
+    "sin", "sinh", "sqrt", "tan", "tanh", "trunc",
+]  # fmt: skip
+
 Value: TypeAlias = Any  # a Python number, a numpy scalar or array, or a symbolic value with `__kscript_call__`
 NumpyType: TypeAlias = np.dtype[Any]
 _Arguments = ParamSpec("_Arguments")

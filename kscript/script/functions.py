@@ -10,50 +10,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kscript.ir.scalars import as_dtype
-from kscript.script.elementwise import (
-    Value,
-    abs,
-    acos,
-    asin,
-    atan,
-    atan2,
-    cast,
-    ceil,
-    cos,
-    cosh,
-    erf,
-    exp,
-    exp2,
-    expm1,
-    floor,
-    fma,
-    if_then_else,
-    isinf,
-    isnan,
-    log,
-    log1p,
-    log2,
-    log10,
-    max,
-    min,
-    pow,
-    rsqrt,
-    sigmoid,
-    sin,
-    sinh,
-    sqrt,
-    tan,
-    tanh,
-    trunc,
-)
+from kscript.script.elementwise import Value
 from kscript.script.source import source_of
 
 __all__ = [
-    "abs", "acos", "alloc_buffer", "asin", "atan", "atan2", "atomic", "axis", "block", "cast", "ceil", "checked", "cos",
-    "cosh", "erf", "exp", "exp2", "expm1", "floor", "fma", "greatest", "grid", "if_then_else", "init", "inline",
-    "isinf", "isnan", "least", "log", "log1p", "log2", "log10", "max", "min", "parallel", "pipeline", "pow", "prefetch",
-    "reads", "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "store_at", "tan", "tanh", "tensorize", "thread_binding",
-    "trunc", "unravel", "unroll", "vectorized", "where", "writes",
+    "alloc_buffer", "atomic", "axis", "block", "checked", "greatest", "grid", "init", "inline", "least", "parallel",
+    "pipeline", "prefetch", "reads", "store_at", "tensorize", "thread_binding", "unravel", "unroll", "vectorized",
+    "where", "writes",
 ]  # fmt: skip
 
 Extent: TypeAlias = int | tuple[int, int]

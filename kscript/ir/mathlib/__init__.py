@@ -3,32 +3,14 @@
 from collections.abc import Callable
 
 from kscript.ir.dtypes import FLOAT32
+from kscript.ir.intrinsics import MATH
 from kscript.ir.mathlib import erf, exponential, inverse_trigonometric, logarithm, power, trigonometric
 from kscript.ir.mathlib.value import Value, constant
 from kscript.ir.nodes import Call, Const, Expr
 
+_MODULES = (erf, exponential, inverse_trigonometric, logarithm, power, trigonometric)
 _DEFINITIONS: dict[str, Callable[..., Value]] = {
-    "exp": exponential.exp,
-    "exp2": exponential.exp2,
-    "expm1": exponential.expm1,
-    "sinh": exponential.sinh,
-    "cosh": exponential.cosh,
-    "tanh": exponential.tanh,
-    "sigmoid": exponential.sigmoid,
-    "log": logarithm.log,
-    "log2": logarithm.log2,
-    "log10": logarithm.log10,
-    "log1p": logarithm.log1p,
-    "sin": trigonometric.sin,
-    "cos": trigonometric.cos,
-    "tan": trigonometric.tan,
-    "asin": inverse_trigonometric.asin,
-    "acos": inverse_trigonometric.acos,
-    "atan": inverse_trigonometric.atan,
-    "atan2": inverse_trigonometric.atan2,
-    "erf": erf.erf,
-    "pow": power.power,
-    "rsqrt": power.rsqrt,
+    name: definition for module in _MODULES for name, definition in vars(module).items() if name in MATH
 }
 
 

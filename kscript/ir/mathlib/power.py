@@ -39,7 +39,7 @@ _SHORTCUTS: dict[float, Callable[[Value], Value]] = {
 }
 
 
-def power(x: Value, y: Value) -> Value:
+def pow(x: Value, y: Value) -> Value:
     if not x.dtype.is_float:
         return _integer_power(x, y)
     if isinstance(y.expr, Const) and y.expr.value in _SHORTCUTS:

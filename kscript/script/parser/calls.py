@@ -18,7 +18,7 @@ from kscript.ir.nodes import Call, Checked, Var
 from kscript.ir.operations import NUMPY_NAMES, OPERATIONS
 from kscript.ir.promotion import Value, literal
 from kscript.ir.reducers import REDUCERS
-from kscript.script import annotations, functions, routines
+from kscript.script import annotations, elementwise, functions, routines
 from kscript.script.annotations import ElementType
 from kscript.script.containers import Container as ContainerClass
 from kscript.script.containers import is_container_class
@@ -73,8 +73,8 @@ def operation(name: str, context: Context, node: ast.Call, /, *args: object) -> 
         return result
     if result.dtype.is_float:
         constants = [promotion.cast(value, FLOAT64, weak=True).constant for value in values]
-    if hasattr(functions, result.expr.name):
-        return literal(getattr(functions, result.expr.name)(*constants))
+    if result.expr.name in elementwise.__all__:
+        return literal(getattr(elementwise, result.expr.name)(*constants))
     return literal(float(getattr(np, result.expr.name)(*constants)))
 
 
@@ -202,7 +202,7 @@ def _best(reducer: str, _: Context, node: ast.Call, best: object, candidate: obj
 
 def _operation_names() -> dict[object, str]:
     names: dict[object, str] = {getattr(np, name): operation for name, operation in NUMPY_NAMES.items()}
-    for module in (functions, math):
+    for module in (elementwise, math):
         names |= {getattr(module, name): name for name in OPERATIONS if name in vars(module) and name != "if_then_else"}
     return names | {abs: "abs", pow: "power", math.pow: "float_power", np.round: "rint", np.around: "rint"}
 
@@ -213,8 +213,8 @@ def _handlers() -> Mapping[int, Handler]:
         **{function: partial(operation, name) for function, name in _operation_names().items()},
         **{function: partial(_builtin, function.__name__) for function in (sum, any, all)},
         **array_calls.HANDLERS,
-        **dict.fromkeys((min, functions.min), partial(_extreme, "min")),
-        **dict.fromkeys((max, functions.max), partial(_extreme, "max")),
+        **dict.fromkeys((min, elementwise.min), partial(_extreme, "min")),
+        **dict.fromkeys((max, elementwise.max), partial(_extreme, "max")),
         divmod: _divmod,
         **dict.fromkeys((int, math.trunc), partial(_whole, "trunc")),
         math.floor: partial(_whole, "floor"),
@@ -226,7 +226,7 @@ def _handlers() -> Mapping[int, Handler]:
         np.iinfo: partial(_limits, np.iinfo),
         np.finfo: partial(_limits, np.finfo),
         annotations.Buffer: _buffer_type,
-        functions.cast: cast,
+        elementwise.cast: cast,
         functions.checked: _checked,
         functions.greatest: partial(_best, "greatest"),
         functions.least: partial(_best, "least"),
@@ -272,9 +272,9 @@ def _array_functions() -> Mapping[int, str]:
     names: dict[object, str] = {
         vars(np)[name]: name for name in ops.ELEMENTWISE if name in vars(np) and name != "where"
     }
-    for operation, function in vars(functions).items():
+    for operation in elementwise.__all__:
         if (name := expressions.NUMPY_FUNCTIONS.get(operation, operation)) in ops.ELEMENTWISE and name != "where":
-            names[function] = name
+            names[vars(elementwise)[operation]] = name
     names |= {vars(math)[name]: vars(np)[name].__name__ for name in MATH_AS_NUMPY}
     return {id(function): name for function, name in (names | {abs: "absolute", np.round: "rint"}).items()}
 
@@ -290,7 +290,7 @@ def _elementwise(callee: object, context: Context, node: ast.Call, /, *args: obj
         return on_numbers(context, node, *args)
     known = NUMPY_NAMES.get(name, name)
     _check_count(node, args, OPERATIONS[known].arity if known in OPERATIONS else vars(np)[name].nin)
-    if callee is vars(functions).get(known) and known not in ("abs", "min", "max", "pow"):
+    if callee is vars(elementwise).get(known) and known not in ("abs", "min", "max", "pow"):
         # Unlike numpy's, the math functions of ks take every integer to float64.
         args = tuple(cast(context, node, x, FLOAT64) if arrays.is_integer_array(x) else x for x in args)
     if getattr(callee, "__module__", None) == "math":
@@ -353,7 +353,7 @@ def call(context: Context, node: ast.Call) -> object:
         callee = np.nonzero
     if handler := _bound_handler(callee) or _handlers().get(id(callee)):
         return apply(handler, context, node, *[callee.owner] if isinstance(callee, Method) else ())
-    if callee is functions.if_then_else or callee is np.where:
+    if callee is elementwise.if_then_else or callee is np.where:
         return _pick(context, node)
     if declare := blocks.DECLARATIONS.get(id(callee)):
         return declare(context, node)

@@ -18,10 +18,7 @@ from kscript.script.reference.arithmetic import Operation, as_float, convert, we
 Array = np.ndarray[Any, Any]
 
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
-_MATH = (
-    "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tan", "asin", "acos", "atan",
-    "atan2", "sinh", "cosh", "tanh", "erf", "floor", "ceil", "trunc", "fma", "isnan", "isinf",
-)  # fmt: skip
+_MATH = set(elementwise.__all__) - {"abs", "max", "min", "pow"}  # those differ between `math`, numpy and Python
 _OPERATORS = (
     "add", "subtract", "multiply", "divide", "floor_divide", "mod", "bitwise_and", "bitwise_or", "bitwise_xor",
     "left_shift", "right_shift", "power",
@@ -121,17 +118,17 @@ def _math() -> dict[object, Callable[..., Value]]:
         **{vars(np)[name]: vars(arithmetic)[name] for name in _OPERATORS},
         **dict.fromkeys((np.rint, np.round, np.around), rint),
         **dict.fromkeys((math.copysign, np.copysign), partial(elementwise.in_float64, np.copysign)),
-        **dict.fromkeys((abs, np.abs, functions.abs), _absolute),
+        **dict.fromkeys((abs, np.abs, elementwise.abs), _absolute),
         **dict.fromkeys((math.fabs, np.fabs), lambda x: elementwise.abs(as_float(x))),
         **dict.fromkeys((math.pow, np.float_power), _float_power),
         **dict.fromkeys(
             (math.isfinite, np.isfinite), lambda x: arithmetic.less(elementwise.abs(as_float(x)), math.inf)
         ),
-        **dict.fromkeys((min, np.minimum, functions.min), partial(_extreme, arithmetic.minimum)),
-        **dict.fromkeys((max, np.maximum, functions.max), partial(_extreme, arithmetic.maximum)),
+        **dict.fromkeys((min, np.minimum, elementwise.min), partial(_extreme, arithmetic.minimum)),
+        **dict.fromkeys((max, np.maximum, elementwise.max), partial(_extreme, arithmetic.maximum)),
         **{vars(math)[name]: partial(elementwise.in_float64, vars(np)[name]) for name in elementwise.MATH_AS_NUMPY},
         math.log: lambda x, *base: reduce(arithmetic.divide, map(elementwise.log, (x, *base))),
-        functions.pow: arithmetic.power,
+        elementwise.pow: arithmetic.power,
         divmod: lambda a, b: (arithmetic.floor_divide(a, b), arithmetic.mod(a, b)),
         np.square: lambda x: arithmetic.power(x, 2),
         np.clip: _clip,
@@ -163,7 +160,16 @@ def _replacements() -> Mapping[int, Callable[..., Value]]:
 
 def on_arrays(callee: object) -> Callable[..., Value] | None:
     """The elementwise functions are numpy's own on arrays."""
-    own = (np.where, np.clip, np.round, abs, functions.if_then_else, functions.min, functions.max, functions.pow)
+    own = (
+        np.where,
+        np.clip,
+        np.round,
+        abs,
+        elementwise.if_then_else,
+        elementwise.min,
+        elementwise.max,
+        elementwise.pow,
+    )
     return callee if callable(callee) and (isinstance(callee, np.ufunc) or callee in own) else None
 
 

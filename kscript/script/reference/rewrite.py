@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kscript.ir.scalars import as_dtype
-from kscript.script import annotations, functions
+from kscript.script import annotations, elementwise, functions
 from kscript.script.annotations import ElementType, SizeExpr
 from kscript.script.containers import is_container_class
 from kscript.script.parser.facts import ArrayFact, CallPath, ContainerFact, Facts, NumberFact
@@ -340,7 +340,7 @@ class _Rewriter:
             return self.refer(fact)
         if self.is_array(node) and (on_arrays := library.on_arrays(callee)):
             return changed(self.parts(node), func=self.refer(on_arrays))
-        if (callee is functions.if_then_else or callee is np.where) and len(node.args) == 3:
+        if (callee is elementwise.if_then_else or callee is np.where) and len(node.args) == 3:
             return self.widened(node, ast.IfExp(*map(self.expression, node.args)))
         if callee is pow:
             return self.binary(node, node.args[0], ast.Pow(), node.args[1])
@@ -348,7 +348,7 @@ class _Rewriter:
         if replacement := library.replacement(callee):
             return changed(new, func=self.refer(replacement))
         if isinstance(node.func, ast.Attribute) and node.func.attr == "astype":
-            return changed(new, func=self.refer(functions.cast), args=[self.expression(node.func.value), *new.args])
+            return changed(new, func=self.refer(elementwise.cast), args=[self.expression(node.func.value), *new.args])
         if isinstance(node.func, ast.Attribute) and node.func.attr == "argsort":
             return self.apply(library.replacement(np.argsort), self.expression(node.func.value))
         if inlined := self.inliner((*self.path, node), callee):
