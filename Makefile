@@ -8,7 +8,7 @@ demo: $(VENV)/testing.installed
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/dev.installed
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 lint: $(VENV)/dev.installed
 	$(BIN)/ruff check .
@@ -24,5 +24,5 @@ $(BIN)/pip:
 
 # One marker file for each extra that is installed.
 $(VENV)/%.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
 	touch $@

@@ -72,7 +72,8 @@ def by_metaschedule(seconds):
     callbacks = [*ms.MeasureCallback.create("default"), Deadline()]
     with tempfile.TemporaryDirectory() as folder, suppress(TimeoutError):
         settings = {"num_trials_per_iter": 16, "measure_callbacks": callbacks, "num_tuning_cores": cores}
-        ms.tune_tir(function, target, folder, 10_000, database=database, **settings)
+        builder = ms.builder.LocalBuilder(max_workers=cores, timeout_sec=300)  # Its workers are slow to start.
+        ms.tune_tir(function, target, folder, 10_000, database=database, builder=builder, **settings)
     elapsed = time.perf_counter() - started
     call, output = by_tvm.prepared(ms.tir_integration.compile_tir(database, function, target), *MATMUL.arguments())
     return call, output, len(database), elapsed

@@ -107,7 +107,8 @@ def _recomputes_safely(function: Function) -> bool:
     try:
         check_coverage(hoisted)
         for uses in uses_by_buffer(hoisted).values():
-            if writes(uses) and uses[0].touch.private_depth is None and not all(is_whole(use.site) for use in uses):
+            is_partial = not all(is_whole(use.site) for use in uses if use.touch.reads or use.touch.writes)
+            if writes(uses) and uses[0].touch.private_depth is None and is_partial:
                 depth = sharing_depth(hoisted, uses)
                 check_order(uses, uses, (depth, depth), moved_only=False)
     except Unproved:
