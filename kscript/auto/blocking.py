@@ -14,7 +14,7 @@ MOST_ROWS = 14
 _FMA_CHAINS = 8  # independent sums that keep the multipliers busy
 _WIDE = 256  # columns
 _SHALLOW, _DEEP = 128, 1536  # terms in a sum
-_FEW_RESULTS = 96 * 48
+_FEW_RESULTS, _MANY_RESULTS = 96 * 48, 480 * 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,7 +105,7 @@ def choose_blocking(plan: Planner, way: Contraction, is_matrix: bool, threads: b
     if is_shallow:  # The time goes in writing the results, which is fastest along whole rows.
         task_rows, task_columns = 96, 1024
     elif staged:
-        task_rows, task_columns = 240, 256
+        task_rows, task_columns = (240, 256) if plan.at_least(volume(way.spatial), _MANY_RESULTS, False) else (72, 128)
     else:
         task_rows = 512 if packed and is_matrix else 96
         task_columns = min(room // (depth or 1024), 64) if is_wide else width

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kscript.arith.poly import minimum
 from kscript.auto.lanes import (
     best_lanes,
     by_stride,
@@ -24,6 +25,8 @@ _TRANSPOSE_BLOCK = 64
 def _transpose(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, crossing: For, threads: bool) -> None:
     """Square tiles that are turned in registers, inside blocks that use whole cache lines of both arrays."""
     sch, side = plan.sch, min(plan.lanes(nest.element_bytes), 16)
+    if not plan.at_least(minimum(extent_of(vector), extent_of(crossing)), side):
+        side //= 2
     size = plan.knob(f"{nest.sites[0].block.name}.block", _TRANSPOSE_BLOCK, (16, 32, 128, 256))
     others = names(loop for loop in by_stride(nest, loops) if loop not in (vector, crossing))
     rows, columns = (sch.split(loop.name, [None, max(size // side, 1), side]) for loop in (crossing, vector))
