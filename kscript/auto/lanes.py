@@ -120,7 +120,7 @@ def cost_across(nest: Nest, loop: For, is_fused: bool = False) -> float:
 
 def _outgrows_cache(plan: Planner, function: Function) -> bool:
     sizes = (product([to_poly(n) for n in buffer.shape]) * buffer.dtype.bytes for buffer in function.arguments)
-    return plan.at_least(sum(sizes, Poly.of(0)), plan.target.cache_bytes[-1] * 3 // 2, usually=False)
+    return plan.at_least(sum(sizes, Poly.of(0)), plan.target.cache_bytes[-1], usually=False)
 
 
 def stream_outputs(plan: Planner, nest: Nest, vector: For, run: Poly) -> None:

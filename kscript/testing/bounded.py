@@ -209,6 +209,8 @@ def call(name: str, args: Sequence[Bounded], dtype: DType, freedom: Freedom) -> 
         return binary("add", binary("mul", args[0], args[1], dtype, freedom), args[2], dtype, freedom)
     function = UFUNCS.get(name) or getattr(elementwise, name)
     value = np.asarray(function(*(arg.value for arg in args)))
+    if name == "copysign" and (has_no_sign := np.isnan(args[1].value)).any():  # Machines differ on that of a NaN.
+        return Bounded(value, _unknown_where(has_no_sign, _deviation(function, args)))
     approximate = dtype.is_float and name in MATH
     rounded = name in ("sqrt", "fma")
     if _is_exact(*args) and not (approximate or (rounded and freedom.rearranged)):
