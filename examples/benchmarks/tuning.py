@@ -61,7 +61,7 @@ def by_metaschedule(seconds):
     class Deadline(ms.measure_callback.PyMeasureCallback):
         def apply(self, *_):
             if time.perf_counter() - started > seconds:
-                raise TimeoutError
+                raise RuntimeError("the time is up")  # TVM turns other kinds into this one.
 
     size = MATMUL.sizes["M"]
     A, B, k = te.placeholder((size, size)), te.placeholder((size, size)), te.reduce_axis((0, size))
@@ -70,11 +70,12 @@ def by_metaschedule(seconds):
     target = tvm.target.Target({**by_tvm.TARGET.export(), "num-cores": cores})
     database, started = ms.database.MemoryDatabase(), time.perf_counter()
     callbacks = [*ms.MeasureCallback.create("default"), Deadline()]
-    with tempfile.TemporaryDirectory() as folder, suppress(TimeoutError):
+    with tempfile.TemporaryDirectory() as folder, suppress(RuntimeError):
         settings = {"num_trials_per_iter": 16, "measure_callbacks": callbacks, "num_tuning_cores": cores}
         builder = ms.builder.LocalBuilder(max_workers=cores, timeout_sec=300)  # Its workers are slow to start.
         ms.tune_tir(function, target, folder, 10_000, database=database, builder=builder, **settings)
     elapsed = time.perf_counter() - started
+    assert elapsed > seconds, "MetaSchedule failed before its time was up"
     call, output = by_tvm.prepared(ms.tir_integration.compile_tir(database, function, target), *MATMUL.arguments())
     return call, output, len(database), elapsed
 

@@ -7,15 +7,17 @@ from kscript.arith.poly import Poly
 from kscript.ir.build import all_of, conjuncts
 from kscript.ir.nodes import Binary, Body, Buffer, Expr, For, If, Let, LoopKind, Select, Stmt, Var
 from kscript.ir.traverse import bodies, jumps
-from kscript.lower.costs import is_tile, register_lanes
+from kscript.lower.costs import instructions, is_tile, register_lanes
+from kscript.lower.flatten import step_of
 from kscript.lower.guards import Limits, trim
 from kscript.lower.interior import is_window, strongest, throughout, usual_facts
 from kscript.lower.memory import picks_register, register_tiles
-from kscript.lower.queries import bound_by, extent_of, repeats
+from kscript.lower.queries import LANE, bound_by, extent_of, repeats, uses
 from kscript.lower.scopes import Scope, descend, rewrite_loops
 from kscript.lower.simplify import simplify
 from kscript.target import Target
 
+_FEW_INSTRUCTIONS = 6
 _MOST_CLAMPED_ROWS = 8  # each takes a register for its address, and is otherwise free
 
 
@@ -96,10 +98,17 @@ class _Versions:
             return loop
         if (trimmed := trim(loop, scope)) is loop:
             return loop
-        if loop.kind is LoopKind.UNROLLED:
+        if loop.kind is LoopKind.UNROLLED or self._only_gathers(loop, scope):
             return replace(trimmed, kind=LoopKind.SERIAL)
         is_wide = (extent_of(loop) or 0) > register_lanes(loop.body, self._target)
         return trimmed if is_wide and not repeats(loop.body) else loop
+
+    def _only_gathers(self, loop: For, scope: Scope) -> bool:
+        """At the edge of a transpose, a masked gather costs several times as much as single lanes do."""
+        if repeats(loop.body) or any(LANE in use.variables for use in uses(loop.body)):
+            return False
+        is_crossed = any(step_of(use.cell, loop.var, scope.inside(loop)) is None for use in uses(loop.body))
+        return is_crossed and instructions(loop.body, self._target) <= _FEW_INSTRUCTIONS
 
 
 def _split(loop: For, scope: Scope) -> Body:
