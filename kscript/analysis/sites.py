@@ -143,6 +143,7 @@ def whatever_the_marks(analysis: Callable[_Arguments, _Result]) -> Callable[_Arg
     def lookup(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         return cached(*[getattr(argument, "unmarked", argument) for argument in args])
 
+    vars(lookup).update(cache_clear=cached.cache_clear, cache_info=cached.cache_info)  # so that it can be emptied too
     return lookup
 
 

@@ -58,7 +58,7 @@ def compute_at(kernel: Function, block: Block, loop: For, preserve_unit_loops: b
             + " To move a consumer into its producer's loop, use reverse_compute_at.",
         )
     site = readers[0].site
-    depth = site.depth_of(loop.var) or 0
+    depth = min(read.site.depth_of(loop.var) or 0 for read in readers)  # Some may be outside a fused loop's parts.
     names = {name for read in readers for name in (read.site.block.name, read.site.block.name.removesuffix("_init"))}
     nest = nest_for_readers(block, readers, depth, preserve_unit_loops)
     return Proposal(insert_before(rest, site, depth, nest, names), moves=True)

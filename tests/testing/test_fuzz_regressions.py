@@ -24,6 +24,10 @@ def f(x: ks.int32[M], s: ks.int32[()], out: ks.int32[M]):
 """
 # A kernel with the steps to take on it. Without steps it is scheduled automatically.
 CASES = {
+    "a prefetch that overlaps itself": (
+        ROW_SUMS,
+        "fuse('i', 'k'); prefetch('out', 'x', 'i_k_fused', 4); split('i_k_fused', 2); split('i_k_fused_i', 4)",
+    ),
     "a reduction of one term prints as one": (ROW_SUMS, "rfactor('k', 0)"),
     "an update of one term without its init": (ROW_SUMS, "rfactor('k', 0); decompose_reduction('out_rf', 'k')"),
     "a block with no axes inside a loop": (STAGED, "prefetch('out', 's', 'j')"),

@@ -16,7 +16,7 @@ from kscript.arith.intervals import Context
 from kscript.errors import KernelError
 from kscript.ir.build import is_const
 from kscript.ir.names import Names
-from kscript.ir.nodes import Axis, Block, Body, Expr, For, Function, Stmt, Unravel, Var
+from kscript.ir.nodes import Axis, Block, Body, Expr, For, Function, Prefetch, Stmt, Unravel, Var
 from kscript.ir.traverse import (
     all_expressions,
     find,
@@ -80,6 +80,11 @@ def _check_init(block: Block) -> None:
             raise KernelError(problem, block.span, hint="Declare it with R, or ks.axis.reduce.")
 
 
+def _is_hint(block: Block) -> bool:
+    """Such a block may run any number of times."""
+    return all(isinstance(stmt, Prefetch) for stmt in block.body) and not block.init
+
+
 def _names_its_executions(site: Site) -> bool:
     block = site.block
     if is_plain(block) or (block.init and not block.axes and (site.path or block.guard)):
@@ -89,7 +94,7 @@ def _names_its_executions(site: Site) -> bool:
         if any(var.role == "index" for var in variables(axis.start, axis.stop) - declared):
             return False
         declared.add(axis.var)
-    if not _outer_indices(block.init + block.body) <= declared or not tile_of(site, 0).exact:
+    if not _outer_indices(block.init + block.body) <= declared or not (_is_hint(block) or tile_of(site, 0).exact):
         return False
     try:
         if block.init:
@@ -141,6 +146,7 @@ def bind_axes(function: Function) -> Function:
         bound = _rebind(function, {site.block for site in unnamed})
         declared = {site.block for site in sites(function)} & {site.block for site in sites(bound)}
         partial = [site for site in sites(bound) if site.block in declared and not is_whole(site)]
+        partial = [site for site in partial if not _is_hint(site.block)]
         if not partial or _recomputes_safely(bound):
             return bound
         if not any(level.index is not None for site in partial for level in site.path):
