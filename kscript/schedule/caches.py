@@ -80,7 +80,10 @@ def _epochs(kernel: Function, readers: list[Access], depth: int) -> list[Axis]:
     site, uses = readers[0].site, uses_by_buffer(kernel)[readers[0].touch.buffer]
     rewritten = {var for level in site.path[sharing_depth(kernel, uses) : depth] for var in level.ranges}
     outer = {var for level in site.path[:depth] for var in level.ranges}
-    picking = variables(*(index for read in readers for index in read.touch.indices))
+    columns = [set(column) for column in zip(*(read.over_axes.indices for read in readers), strict=True)]
+    # No two steps of such an axis read the same cell, so the cell already says which step it is.
+    moving = (index.part_with(site.bindings) for index, *others in columns if not others)
+    picking = {(part * sign).factor for part in moving for sign in (1, -1)}
     return [
         axis
         for axis in site.block.axes

@@ -7,6 +7,7 @@ from kscript.analysis.accesses import Access, accesses, writes
 from kscript.analysis.conflicts import free_loops
 from kscript.analysis.inits import hoisted_site, init_depth, init_nest, reduction_loops
 from kscript.analysis.normalize.blocking import unravelled
+from kscript.analysis.normalize.updates import with_reductions
 from kscript.analysis.rewrite import blocks_in, loops_in, replace_blocks
 from kscript.analysis.sites import Site, Unproved, feeding, sites
 from kscript.analysis.tiles import loop_values
@@ -261,8 +262,8 @@ def _factor(kernel: Function, block: Block, loop: For, position: int) -> tuple[F
         every = [replace(updates[0], cells=(Load(target, tuple(axis.var for axis in axes)),))]
         clear = Block(fresh_name(kernel, f"{name}_clear"), (lane, *axes), partials.clear(every, index))
         total = Block(block.name, (combining, *axes), partials.combine(every, index), span=block.span)
-        if not loops_in(partial.body) and all(axis.kind != "R" for axis in partial.axes):
-            partial = replace(partial, body=rewrite_statements(partial.body, _as_store))
+        # An update that no loop comes back to is now an ordinary assignment.
+        partial = with_reductions(replace(partial, body=rewrite_statements(partial.body, _as_store)), (), site.root)
         kernel = replace_blocks(kernel, {block: partial})
         kernel = insert_before(kernel, site, depth, nest_following(clear, site, depth, {}), [name])
         spatial = []

@@ -68,6 +68,25 @@ CASES = {
         """,
         "rfactor('k', -1)",
     ),
+    "a copy of cells that each turn rewrites": (
+        """
+        def f(x: ks.int32[N + N, N], out: ks.int32[N, N]):
+            for i in range(N):
+                for j in range(N):
+                    x[i + j, j] += 1
+                for k in range(N):
+                    out[i, k] = x[i + k, k]
+        """,
+        "cache_read('out', 'x', 'local'); split('x_local_k', 2)",
+    ),
+    "partial results that are updated once": (
+        """
+        def f(x: ks.int32[M, K + M], like: ks.int8[K]):
+            for i, j, k in ks.grid(K, M, M):
+                x[k, i + j] += 1
+        """,
+        "rfactor('i', 0)",
+    ),
     "a short loop moves inwards": (
         """
         def f(x: ks.uint8[4], out: ks.uint8[4, 4]):

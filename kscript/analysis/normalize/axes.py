@@ -2,13 +2,10 @@
 
 from dataclasses import replace
 
-from kscript.analysis.accesses import uses_by_buffer, writes
 from kscript.analysis.inits import hoist_inits, init_depth, init_nest
 from kscript.analysis.normalize.blocking import is_plain, unravelled, with_init_inline
-from kscript.analysis.order import check_order
 from kscript.analysis.rewrite import Loops, map_blocks
 from kscript.analysis.sites import Site, Unproved, level_of, sites
-from kscript.analysis.storage import sharing_depth
 from kscript.analysis.tiles import is_whole, stays_in_domain, tile_of
 from kscript.analysis.touches import touches
 from kscript.analysis.validate import check_coverage
@@ -107,15 +104,9 @@ def _names_its_executions(site: Site) -> bool:
 
 
 def _recomputes_safely(function: Function) -> bool:
-    """Whether the blocks that repeat or skip instances are just producers, as `compute_at` leaves them."""
-    hoisted = hoist_inits(function)
+    """Whether the blocks that repeat or skip instances are just producers: the validator's test of each step."""
     try:
-        check_coverage(hoisted)
-        for uses in uses_by_buffer(hoisted).values():
-            is_partial = not all(is_whole(use.site) for use in uses if use.touch.reads or use.touch.writes)
-            if writes(uses) and uses[0].touch.private_depth is None and is_partial:
-                depth = sharing_depth(hoisted, uses)
-                check_order(uses, uses, (depth, depth), moved_only=False)
+        check_coverage(hoist_inits(function))
     except Unproved:
         return False
     return True
@@ -147,7 +138,8 @@ def bind_axes(function: Function) -> Function:
         declared = {site.block for site in sites(function)} & {site.block for site in sites(bound)}
         partial = [site for site in sites(bound) if site.block in declared and not is_whole(site)]
         partial = [site for site in partial if not _is_hint(site.block)]
-        if not partial or _recomputes_safely(bound):
+        is_all_declared = not any(site.path for site in unnamed)  # as in a printed schedule
+        if not partial or (is_all_declared and _recomputes_safely(bound)):
             return bound
         if not any(level.index is not None for site in partial for level in site.path):
             return _rebind(bound, {site.block for site in partial})

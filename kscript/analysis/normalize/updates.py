@@ -148,7 +148,7 @@ def _with_kinds(block: Block, loops: Loops, written: list[Access]) -> Block:
     return block if tuple(axes) == block.axes else replace(block, axes=tuple(axes))
 
 
-def _classify(block: Block, loops: Loops, root: Context) -> Block:
+def with_reductions(block: Block, loops: Loops, root: Context) -> Block:
     originals: dict[Stmt, Stmt] = {}
 
     def propose(stmt: Stmt) -> Stmt:
@@ -179,4 +179,4 @@ def _classify(block: Block, loops: Loops, root: Context) -> Block:
 
 def find_reductions(function: Function) -> Function:
     root = root_context(function.requires)
-    return replace(function, body=map_blocks(function.body, lambda block, loops: _classify(block, loops, root)))
+    return replace(function, body=map_blocks(function.body, lambda block, loops: with_reductions(block, loops, root)))
