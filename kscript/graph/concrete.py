@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from kscript.ir.scalars import as_dtype
 from kscript.ops.sizes import Size
 from kscript.runtime import dlpack
 from kscript.runtime.arrays import DeviceArray
+
+Shortcut: TypeAlias = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 
 MISS = object()
 
@@ -50,6 +52,11 @@ def _as_leaf(value: Any) -> Any:
     return dlpack.borrow(value).view()
 
 
+def _stands_for_its_view(value: Any) -> bool:
+    """Whether the steps of a graph can take this array of another library as it is, as they can a torch tensor."""
+    return not isinstance(value, np.ndarray) and all(hasattr(value, x) for x in ("shape", "dtype", "device", "reshape"))
+
+
 def _key(tree: Tree) -> Hashable:
     if tree.children is not None:
         return tree.kind, tree.keys, *map(_key, tree.children)
@@ -57,16 +64,19 @@ def _key(tree: Tree) -> Hashable:
 
 
 class Arguments:
-    """A call's arrays and numbers as `leaves`, and all the rest as `signature`. A number in a container is no leaf."""
+    """A call's arrays and numbers as `leaves`, and all the rest as `signature`. A number in a container is no leaf.
+
+    `originals` has the leaves as they were passed, where some may be another library's arrays.
+    """
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        found: list[Any] = []
+        self.originals: list[Any] = []
         self.keywords = tuple(kwargs)
         self.trees = [
-            trees.flatten(value, _is_number if _is_number(value) else _is_array, found)
+            trees.flatten(value, _is_number if _is_number(value) else _is_array, self.originals)
             for value in (*args, *kwargs.values())
         ]
-        self.leaves = list(map(_as_leaf, found))
+        self.leaves = list(map(_as_leaf, self.originals))
         self.shapes = tuple(getattr(leaf, "shape", ()) for leaf in self.leaves)
         types = ((type(leaf), getattr(leaf, "dtype", None), getattr(leaf, "ndim", 0)) for leaf in self.leaves)
         self.signature = self.keywords, *map(_key, self.trees), *types
@@ -107,12 +117,11 @@ class ConcreteFunction:
     def __init__(self, function: Callable[..., Any], arguments: Arguments, fastmath: bool) -> None:
         self.signature = arguments.signature
         self._others = list(trees.others(arguments.trees))  # the signature has their ids
-        self._is_flat = not arguments.keywords and all(tree.children is None for tree in arguments.trees)
-        self._trees = arguments.trees
+        self._is_flat = not arguments.keywords and all(tree == trees.LEAF for tree in arguments.trees)
         self._trace(function, arguments, fastmath)
         self.first_captured = [node.captured for node in self.graph.inputs if node.captured is not None]
         self._routes: dict[object, Callable[..., Any] | None] = {}
-        self._shortcuts: dict[object, Callable[[Sequence[Any]], Any]] = {}
+        self._shortcuts: dict[object, Shortcut] = {}
 
         # Looking again takes in the function's own side effects, which would otherwise count as a change.
         self._captures = captures = Captures(function, self._others)
@@ -181,34 +190,55 @@ class ConcreteFunction:
 
     def native(self) -> Any:
         """A kernel that takes exactly the calls that this trace serves, with no check left to Python, or None."""
-        is_plain = self._is_flat and not self._others and not any(node.scalar for node in self.graph.inputs)
+        is_plain = self._is_flat and not any(node.scalar for node in self.graph.inputs)
         return self._runner.whole if is_plain and self._returns_like_a_kernel and not self._captures.checks else None
 
-    def shortcut(self, arguments: Arguments) -> Callable[[Sequence[Any]], Any]:
-        """A function of the positional arguments that repeats this call quickly, and gives `MISS` for any other."""
-        if not self._is_flat:
-            return lambda _: MISS
-        if arguments.shapes not in self._shortcuts:
-            name, leaves = self._captures.source.name, enumerate(arguments.leaves)
-            checks, passed = [f"len(a) == {len(self._trees)}"], []
-            for at, tree in enumerate(self._trees):
-                if tree.kind is not None:
-                    checks.append(f"a[{at}] is {name(tree.value)}")
-                    continue
-                position, leaf = next(leaves)
-                passed.append(f"a[{at}]")
-                checks.append(f"type(a[{at}]) is {name(type(leaf))}")
-                if hasattr(leaf, "__dlpack__"):
-                    checks.append(f"a[{at}].shape == {name(leaf.shape)} and a[{at}].dtype is {name(leaf.dtype)}")
-                elif position in self.graph.pins:
-                    checks.append(f"a[{at}] == {name(leaf)}" if leaf else f"a[{at}] is {name(leaf)}")
-                elif type(leaf) is int:
-                    checks.append(f"{-_LARGEST_INT} <= a[{at}] <= {_LARGEST_INT}")
-            call = f"{name(self.route(arguments.shapes))}({', '.join([*passed, *self._captures.arrays])})"
-            condition = " and ".join([*checks, *self._captures.checks])
-            made = self._captures.source.function("a", f"{call} if {condition} else {name(MISS)}")
-            self._shortcuts[arguments.shapes] = made
-        return self._shortcuts[arguments.shapes]
+    def _leaf_checks(
+        self, place: str, position: int, value: Any, leaf: Any, name: Callable[[Any], str]
+    ) -> Iterator[str]:
+        yield f"type({place}) is {name(type(value))}"
+        if not hasattr(value, "__dlpack__"):
+            if position in self.graph.pins:
+                yield f"{place} == {name(value)}" if value else f"{place} is {name(value)}"
+            elif type(value) is int:
+                yield f"{-_LARGEST_INT} <= {place} <= {_LARGEST_INT}"
+        elif value is leaf or _stands_for_its_view(value):
+            yield f"{place}.shape == {name(value.shape)} and {place}.dtype is {name(value.dtype)}"
+            yield from [f"{place}.device == {name(value.device)}"] if value is not leaf else ()
+        else:
+            yield "False"
+
+    def _new_shortcut(self, arguments: Arguments) -> Shortcut:
+        source, count = self._captures.source.copy(), len(arguments.trees) - len(arguments.keywords)
+        name, passed = source.name, list[str]()
+        checks = [f"len(a) == {count}", f"tuple(k) == {name(arguments.keywords)}" if arguments.keywords else "not k"]
+
+        def visit(tree: Tree, place: str) -> None:
+            if tree.children is not None:
+                checks.append(f"type({place}) is {name(tree.kind)} and len({place}) == {len(tree.children)}")
+                checks.extend([f"tuple({place}) == {name(tree.keys)}"] if tree.keys else ())
+                for key, child in zip(tree.keys or range(len(tree.children)), tree.children, strict=True):
+                    visit(child, f"{place}[{name(key)}]")
+            elif tree.kind is not None:
+                checks.append(f"{place} is {name(tree.value)}")
+            else:
+                at = len(passed)
+                checks.extend(self._leaf_checks(place, at, arguments.originals[at], arguments.leaves[at], name))
+                passed.append(place)
+
+        places = [*(f"a[{at}]" for at in range(count)), *(f"k[{name(key)}]" for key in arguments.keywords)]
+        for tree, place in zip(arguments.trees, places, strict=True):
+            visit(tree, place)
+        call = f"{name(self.route(arguments.shapes))}({', '.join([*passed, *self._captures.arrays])})"
+        condition = " and ".join([*checks, *self._captures.checks])
+        return source.function("a, k", f"{call} if {condition} else {name(MISS)}")
+
+    def shortcut(self, arguments: Arguments) -> Shortcut:
+        """A function of `args` and `kwargs` that repeats this call quickly, and gives `MISS` for any other."""
+        key = arguments.shapes, *map(type, arguments.originals)
+        if key not in self._shortcuts:
+            self._shortcuts[key] = self._new_shortcut(arguments)
+        return self._shortcuts[key]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(args, kwargs)

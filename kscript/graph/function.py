@@ -1,16 +1,17 @@
 """`@ks.function`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, overload
 
-from kscript.graph.concrete import MISS, Arguments, ConcreteFunction
+from kscript.graph.concrete import MISS, Arguments, ConcreteFunction, Shortcut
 from kscript.graph.tracing.trace import running_trace
 from kscript.ir.limits import deep_recursion
 from kscript_cpu.callable import NativeCallable, native_calls, share_entry
 
 _MOST_TRACES = 128
+_MOST_SHORTCUTS = 8
 
 
 @native_calls
@@ -22,7 +23,7 @@ class Function(NativeCallable):
         self.py_func = py_func
         self._fastmath = fastmath
         self._traces: list[ConcreteFunction] = []
-        self._repeat: Callable[[Sequence[Any]], Any] = lambda _: MISS
+        self._shortcuts: tuple[Shortcut, ...] = ()
         self._entered: dict[int, object] = {}  # another thread may still be inside any of them
 
     def _trace_for(self, arguments: Arguments) -> tuple[ConcreteFunction, list[Any]]:
@@ -44,14 +45,15 @@ class Function(NativeCallable):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Only the calls that the native entry does not take come here."""
-        if not kwargs and (result := self._repeat(args)) is not MISS:
-            return result
+        for shortcut in self._shortcuts:
+            if (result := shortcut(args, kwargs)) is not MISS:
+                return result
         if running_trace():
             return self.py_func(*args, **kwargs)
         arguments = Arguments(args, kwargs)
         trace, captured = self._trace_for(arguments)
         result = trace.route(arguments.shapes)(*arguments.leaves, *captured)
-        self._repeat = trace.shortcut(arguments)
+        self._shortcuts = tuple(dict.fromkeys([trace.shortcut(arguments), *self._shortcuts]))[:_MOST_SHORTCUTS]
         if kernel := trace.native():
             self._entered[id(kernel)] = kernel
             share_entry(kernel, self)

@@ -1,7 +1,7 @@
 """The kernel of a group of fused operations: their formulas, composed."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from kscript.graph.fusion import Group, is_literal
 from kscript.graph.nodes import Constant, Input, Node, Operation, exact, made_by, ordered
 from kscript.ir.equality import content_hash
 from kscript.ir.limits import deep_recursion
-from kscript.ir.nodes import Function
+from kscript.ir.nodes import Assert, Expr, Function
 from kscript.ops import Kind
 from kscript.ops.sizes import Shape, judged_by, volume
 from kscript.target import Target
@@ -125,12 +125,17 @@ class FusedKernel:
                 return te.to_function(given, self.name, self._fastmath, made)
             return te.to_function([*given, *made], self.name, self._fastmath)
 
-    @functools.cached_property
-    def kernel(self) -> Kernel:
+    def kernel_for(self, conditions: Iterable[Expr]) -> Kernel:
+        """A kernel that declines the sizes at which a condition fails."""
         function = self.function(returns=True)
         results = tuple(replace(result, scalar=not result.buffer.shape) for result in function.results)
-        kernel: Kernel = shared(replace(function, results=results))
+        requires = (*function.requires, *(Assert(condition, "", "decline") for condition in conditions))
+        kernel: Kernel = shared(replace(function, results=results, requires=requires))
         return kernel
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        return self.kernel_for(())
 
     def schedule(self) -> "Schedule":
         """Its loops as they are written. `ks.auto_schedule(self.kernel)` gives the schedule that runs."""

@@ -6,6 +6,7 @@ import io
 import operator
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -95,6 +96,7 @@ class Model:
         self.plans: list[Plan] = []
         self._interface = Interface(name, tuple(Parameter(port.name, DTYPES[port.dtype], 0) for port in inputs))
         self._runners: dict[Plan, HostRunner | DeviceRunner] = {}
+        self._by_types: dict[object, HostRunner | DeviceRunner] = {}  # the shapes and types that passed every check
 
     def _checked(self, port: Port, value: Any) -> Any:
         parameter = Parameter(port.name, DTYPES[port.dtype], 0)
@@ -106,6 +108,17 @@ class Model:
         if not port.admits(array.shape):
             raise ValueError(f"{self.__name__} takes {port}, but got the shape {array.shape}")
         return array
+
+    def _converted(self, port: Port, value: Any) -> Any:
+        """numpy's own protocol is much the quicker. What it refuses, DLPack takes or explains."""
+        if (
+            hasattr(value, "__dlpack__")
+            and hasattr(value, "__array__")
+            and not isinstance(value, (np.ndarray, DeviceArray))
+        ):
+            with suppress(RuntimeError, TypeError):
+                return np.asarray(value)
+        return self._checked(port, value)
 
     def _find(self, arrays: Sequence[Any]) -> Plan | None:
         shapes = [array.shape for array in arrays]
@@ -123,6 +136,7 @@ class Model:
         plan = compile_plan(graph, self.target, progress)
         self.plans = [*self.plans, plan][-_MOST_PLANS:]
         self._runners = {kept: runner for kept, runner in self._runners.items() if kept in self.plans}
+        self._by_types = {}
         return plan
 
     def plan_for(self, arrays: Sequence[Any], progress: Progress = iter) -> Plan:
@@ -148,8 +162,15 @@ class Model:
         return runner
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arrays = self.bind(*args, **kwargs)
-        results = self._runner(self.plan_for(arrays)).run(arrays)
+        given = args if len(args) == len(self.inputs) and not kwargs else self._interface.bind(args, kwargs)
+        arrays = [x if type(x) is np.ndarray else self._converted(self.inputs[at], x) for at, x in enumerate(given)]
+        types = tuple([(x.shape, x.dtype) for x in arrays])
+        if (runner := self._by_types.get(types)) is None:
+            plan = self.plan_for(self.bind(*arrays))
+            runner = self._runner(plan)
+            if not plan.pins:
+                self._by_types[types] = runner
+        results = runner.run(arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
     def profile(self, /, *args: Any, repeats: int = 10, **kwargs: Any) -> list[Layer]:

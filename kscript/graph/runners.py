@@ -31,6 +31,7 @@ class HostRunner:
         self._plan = plan
         self._codes = [kernel.dense_code() for kernel in plan.kernels]  # type: ignore[attr-defined]
         self._idle: deque[tuple[NativeSequence, object]] = deque()
+        self._outputs = [(spec.shape, spec.numpy) for spec in plan.outputs]
         _return_freed_memory()
 
     def _workspace(self) -> tuple[NativeSequence, object]:
@@ -48,20 +49,19 @@ class HostRunner:
     def run(self, inputs: Sequence[Any], seconds: list[float] | None = None) -> list[Any]:
         """With `seconds`, it appends the time of each launch."""
         dense = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in inputs]
-        outputs = [np.empty(spec.shape, spec.numpy) for spec in self._plan.outputs]
+        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
         try:
             workspace = self._idle.pop()
         except IndexError:
             workspace = self._workspace()
-        sequence, count = workspace[0], len(self._plan.launches)
-        sequence.bind([each.ctypes.data for each in (*dense, *outputs)])
+        sequence, arrays, count = workspace[0], (*dense, *outputs), len(self._plan.launches)
         try:
             if seconds is None:
-                sequence.run(0, count)
+                sequence.run(arrays, 0, count)
             else:
                 for step in range(count):
                     start = time.perf_counter()
-                    sequence.run(step, step + 1)
+                    sequence.run(arrays, step, step + 1)
                     seconds.append(time.perf_counter() - start)
         except (AssertionError, IndexError, MemoryError, ValueError) as error:
             raise _naming_the_layer(error, self._plan.launches[sequence.reached].label) from None

@@ -1,7 +1,6 @@
 """Runs a graph from Python, a kernel at a time. This serves symbolic sizes and arrays of any layout."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,10 +8,10 @@ import numpy as np
 
 from kscript.driver.kernel import Kernel
 from kscript.graph.assumptions import Assumptions, value_at
-from kscript.graph.kernels import FusedKernel, shared
+from kscript.graph.kernels import FusedKernel
 from kscript.graph.nodes import Constant, Input, Node, ordered
 from kscript.graph.steps import Call, Step, View, plan_steps, with_copies
-from kscript.ir.nodes import Assert, Var
+from kscript.ir.nodes import Var
 from kscript.ops.sizes import as_poly, judged_by
 from kscript.runtime.arrays import DeviceArray
 
@@ -23,7 +22,8 @@ def _run_view(shape: tuple[int, ...], array: Any) -> Any:
 
 def _run_call(call: Call, *arguments: Any) -> Any:
     params = call.kernel.function.params
-    given = [x if isinstance(param.value, Var) else np.asarray(x) for param, x in zip(params, arguments, strict=True)]
+    passed = zip(params, arguments, strict=True)
+    given = [np.asarray(x) if np.isscalar(x) and not isinstance(param.value, Var) else x for param, x in passed]
     made = call.kernel(**{param.name: x for param, x in zip(params, given, strict=True)})
     everything = [*given, *(made if isinstance(made, tuple) else [made])]
     outputs = tuple(np.asarray(everything[node.position]) for node in call.outputs)
@@ -42,8 +42,7 @@ class Stepwise:
         self.whole: Kernel | None = None
         match self._steps:
             case [FusedKernel() as only] if len(only.inputs) == len(inputs):
-                declines = tuple(Assert(condition, "", "decline") for condition in assumptions.conditions())
-                self.whole = shared(replace(only.kernel.function, requires=declines))
+                self.whole = only.kernel_for(assumptions.conditions())
 
     def _routine(self, step: Step, lengths: Mapping[Var, int]) -> Callable[..., Any]:
         """Like a kernel, it gives one output bare and several as a tuple."""

@@ -154,3 +154,22 @@ def test_a_graph_shows_its_kernels_and_each_can_be_scheduled():
 def test_an_elementwise_function_is_one_kernel_without_temporaries():
     (fused,) = graph_of(lambda a, b: a * b - 4.1 * a > 2.5 * b, X, X).kernels
     assert len(fused.kernel.function.temporaries) == 0
+
+
+def test_equal_functions_that_assume_something_about_sizes_both_work():
+    for _ in range(2):
+        np.testing.assert_array_equal(ks.function(lambda x: np.roll(x, 3))(X), np.roll(X, 3))
+
+
+def test_repeated_calls_follow_their_containers_and_keywords():
+    function = ks.function(lambda x, *, p, q=(X,): x * p["w"] - p["b"] + q[0].reshape(3, 4).sum())
+    first, second = {"w": X, "b": 1.5}, {"b": X[:1], "w": -X}
+    for options in ({"p": first}, {"p": second}, {"p": first | {"b": 2.5}}, {"q": [X + 1], "p": first}) * 3:
+        np.testing.assert_allclose(function(X, **options), function.py_func(X, **options), atol=1e-5)
+
+
+def test_repeated_calls_take_torch_tensors():
+    torch = pytest.importorskip("torch")
+    function = ks.function(lambda x: x.reshape(-1).cumsum() - x.max())
+    for x in (X.reshape(3, 4), X.reshape(3, 4).T, X.reshape(3, 4).astype(np.float64)) * 3:
+        np.testing.assert_array_equal(function(torch.from_numpy(x)), function.py_func(x), strict=True)

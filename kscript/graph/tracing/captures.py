@@ -30,6 +30,7 @@ _READERS = (os.getenv, np.load, np.loadtxt, np.genfromtxt, np.fromfile)
 _UNSEEN_READS = frozenset({"globals", "eval", "exec", "open", "input"})
 _LINKS = ("__self__", "__func__", "__wrapped__", "fget", "func", "args", "keywords")
 _MISSING = object()
+_FEW_BYTES = 4096  # which are quicker to copy than to compare in place
 
 
 def _home(thing: object) -> str:
@@ -68,21 +69,20 @@ def same_contents(value: Any, old: Array) -> bool:
     now = np.asarray(value)
     if now.shape != old.shape or now.dtype != old.dtype:
         return False
-    if not now.flags.c_contiguous or now.dtype.kind not in "biuf":
+    if now.nbytes < _FEW_BYTES or not now.flags.c_contiguous or now.dtype.kind not in "biuf":
         return now.tobytes() == old.tobytes()
     word = np.dtype(f"u{min(now.itemsize, 8)}")
-    return (
-        now.tobytes() == old.tobytes()
-        if now.nbytes < 4096
-        else bool((now.ravel().view(word) == old.ravel().view(word)).all())
-    )
+    return bool((now.ravel().view(word) == old.ravel().view(word)).all())
 
 
 class Source:
     """Python expressions over named values, which are compiled because they run at every call."""
 
-    def __init__(self) -> None:
-        self._values: dict[str, object] = {}
+    def __init__(self, values: Mapping[str, object] | None = None) -> None:
+        self._values = dict(values or {})
+
+    def copy(self) -> "Source":
+        return Source(self._values)
 
     def name(self, value: object) -> str:
         self._values[name := f"v{len(self._values)}"] = value
