@@ -6,6 +6,7 @@ from itertools import takewhile
 from kscript.analysis.rewrite import blocks_in
 from kscript.auto.contractions import find_contraction
 from kscript.auto.fusion import independent_first, inline_producers, is_marked, merge_rows, strip_pipelines
+from kscript.auto.invariants import hoist_invariants
 from kscript.auto.lanes import is_worth_threads
 from kscript.auto.maps import schedule_map
 from kscript.auto.marking import mark_loops
@@ -20,6 +21,7 @@ from kscript.ir.nodes import For, LoopKind, Unravel
 
 def schedule_kernel(plan: Planner) -> None:
     widen_totals(plan)
+    hoist_invariants(plan)
     inline_producers(plan)
     merge_rows(plan)
     strip_pipelines(plan)

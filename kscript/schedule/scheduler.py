@@ -17,6 +17,7 @@ from kscript.schedule import (
     caches,
     fission,
     inline,
+    invariants,
     layout,
     loops,
     marks,
@@ -117,6 +118,7 @@ class Scheduler:
     compute_at = method(placement.compute_at)
     reverse_compute_at = method(placement.reverse_compute_at)
     store_at = method(placement.store_at)
+    hoist = method(invariants.hoist)
     compute_inline = method(inline.compute_inline)
     reverse_compute_inline = method(inline.reverse_compute_inline)
     cache_read = method(caches.cache_read)

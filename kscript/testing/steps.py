@@ -140,6 +140,7 @@ CPU_STEPS: dict[str, tuple[int, Callable[[_Picker], Arguments]]] = {
     "compute_at": (12, _Picker.loop_of_consumer),
     "reverse_compute_at": (10, _Picker.loop_of_producer),
     "store_at": (4, _Picker.block_and_loop),
+    "hoist": (4, _Picker.block_and_loop),
     "compute_inline": (3, _Picker.only_block),
     "reverse_compute_inline": (3, _Picker.only_block),
     "cache_read": (3, _Picker.cache_read),
