@@ -10,9 +10,9 @@ from kscript.runtime.device import Device
 from kscript.target import Target
 
 MAP_BYTES = 128
-# A tensor map must be at a multiple of 64, and Hopper's parameters start at 0x210. If the map itself asked for that
+# A tensor map must be at a multiple of 128, and Hopper's parameters start at 0x210. If the map itself asked for that
 # alignment, ptxas would put a gap before it that a packed buffer of parameters knows nothing of.
-MAP_PADDING = 48
+MAP_PADDING = 112
 
 Extents: TypeAlias = tuple[int, int, int]
 Launcher: TypeAlias = Callable[[Extents, Extents, bytes, int, object], None]

@@ -16,6 +16,7 @@ NO_STREAM = -1  # as `stream`, asks the producer not to synchronise
 TRACKED, NEGATED = "requires_grad", "is_neg"
 
 _VERSION = (1, 0)
+_HOSTS = (CPU, CUDA_HOST)
 _READ_ONLY, _IS_COPY = 1, 2
 _KINDS = ("int", "uint", "float", "handle", "bfloat", "complex", "bool")
 
@@ -67,6 +68,15 @@ def type_code(dtype: DType) -> int:
 _TYPES = {type_code(dtype): dtype for dtype in DTYPES.values()}
 
 
+class _Outline(np.ndarray[Any, Any]):
+    """The layout of memory that the host cannot read. Debuggers and tracebacks that print it must not try to."""
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} array of shape {self.shape} on a device>"
+
+    __str__ = __repr__
+
+
 class Borrowed(NamedTuple):
     """Memory that stays valid for as long as `owner` lives."""
 
@@ -76,6 +86,7 @@ class Borrowed(NamedTuple):
     byte_strides: tuple[int, ...]
     writable: bool
     owner: object
+    is_on_host: bool = False
 
     def view(self) -> np.ndarray[Any, Any]:
         """An array over this memory. For a device's memory it tells the layout, and its cells must not be touched."""
@@ -88,11 +99,12 @@ class Borrowed(NamedTuple):
             "shape": self.shape,
             "strides": self.byte_strides,
         }
-        return np.asarray(SimpleNamespace(__array_interface__=description, owner=self.owner)).view(self.dtype.numpy)
+        cells = np.asarray(SimpleNamespace(__array_interface__=description, owner=self.owner))
+        return cells.view(self.dtype.numpy, np.ndarray if self.is_on_host else _Outline)
 
 
 def is_on_host(value: Any) -> bool:
-    return not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in (CPU, CUDA_HOST)
+    return not hasattr(value, "__dlpack_device__") or value.__dlpack_device__()[0] in _HOSTS
 
 
 def _contents(capsule: object) -> tuple[Tensor, int | None]:
@@ -159,4 +171,5 @@ def borrow(value: Any, **options: object) -> Borrowed:
     steps = numbers.from_address(tensor.strides) if tensor.strides else dense
     byte_strides = tuple(step * dtype.bytes for step in steps)
     # The capsule stays unconsumed, so that it gives the memory back when it goes.
-    return Borrowed(tensor.data + tensor.byte_offset, dtype, shape, byte_strides, writable, (capsule, value))
+    address, owner = tensor.data + tensor.byte_offset, (capsule, value)
+    return Borrowed(address, dtype, shape, byte_strides, writable, owner, tensor.device_type in _HOSTS)

@@ -61,7 +61,7 @@ def test_a_call_lets_go_of_its_tensors():
 def test_bfloat16_is_lent_and_borrowed():
     class Lender:
         def __dlpack__(self, max_version):
-            memory = dlpack.Borrowed(x.ctypes.data, BFLOAT16, x.shape, x.strides, True, x)
+            memory = dlpack.Borrowed(x.ctypes.data, BFLOAT16, x.shape, x.strides, True, x, True)
             return dlpack.lend(memory, (dlpack.CPU, 0), max_version)
 
     x = np.array([1.5, -2], ml_dtypes.bfloat16)

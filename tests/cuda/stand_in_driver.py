@@ -147,7 +147,7 @@ class Driver:
     def TensorMapEncodeTiled(self, address, type, rank, array, shape, strides, box, steps, *options):
         rank &= 0xFFFFFFFF
         is_as_simulated = [value & 0xFFFFFFFF for value in (type, *options[:2], options[3])] == [1, 0, 3, 0]
-        if address % 64 or not is_as_simulated or set(_numbers(steps, rank, ctypes.c_uint32)) != {1}:
+        if address % 128 or not is_as_simulated or set(_numbers(steps, rank, ctypes.c_uint32)) != {1}:
             return INVALID_VALUE
         byte_strides, extents = [*_numbers(strides, rank - 1)[::-1], 2], _numbers(box, rank, ctypes.c_uint32)[::-1]
         ctypes.memmove(address, tensor_map(array, 2, _numbers(shape, rank)[::-1], byte_strides, extents), 128)

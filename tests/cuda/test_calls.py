@@ -23,6 +23,12 @@ def test_a_plain_call_runs_where_its_arrays_are(size, target, rng):
     np.testing.assert_array_equal(arrays[2].numpy(), a + b)
 
 
+def test_a_traceback_that_prints_its_variables_leaves_the_devices_memory_alone(target):
+    with pytest.raises(TypeError) as refusal:
+        add(*on(target, *np.zeros((3, 4))))
+    assert "float64 array of shape (4,) on a device" in str(refusal.getrepr(showlocals=True, funcargs=True))
+
+
 def test_numpy_arrays_of_any_layout_are_copied_in_and_out(target, rng):
     x = rng.integers(-9, 9, (50, 40)).astype(np.float32)
     x.flags.writeable = False

@@ -110,4 +110,4 @@ def test_the_machine_code_has_the_intended_instructions(name, arch, instructions
 def test_ptxas_leaves_no_gap_between_parameters_and_aligns_tensor_maps():
     ((start, places),) = parameter_layouts(assemble(ptx_of("bfloat16"))[1])
     assert [offset for offset, _ in places] == [0, *(offset + size for offset, size in places[:-1])]
-    assert [(start + offset) % 64 for offset, size in places if size == 128] == [0, 0]
+    assert [(start + offset) % 128 for offset, size in places if size == 128] == [0, 0]

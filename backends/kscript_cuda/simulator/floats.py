@@ -36,6 +36,14 @@ def flush(values: Lanes) -> Lanes:
     return np.where(np.abs(values) < np.finfo(values.dtype).tiny, values * 0, values)
 
 
+def _with_one_nan(values: Lanes) -> Lanes:
+    """Below 64 bits a GPU gives only the NaN with every bit set but the sign, where a CPU keeps the operand's."""
+    if values.dtype.kind != "f" or values.itemsize == 8 or not (is_nan := np.isnan(values)).any():
+        return values
+    bits = values.view(f"i{values.itemsize}")
+    return np.where(is_nan, np.iinfo(bits.dtype).max, bits).view(values.dtype)
+
+
 def _saturate(values: Lanes) -> Lanes:
     return np.where(values > 0, np.minimum(values, 1), 0)
 
@@ -85,6 +93,7 @@ def arithmetic(decoder: Decoder, type: str) -> Action:
         values = [widen(arg, element) for arg in args]
         result = operation(*map(flush, values)) if flushes else operation(*values)
         result = narrow(_saturate(result) if saturates else result, element, mode)
+        result = result if decoder.name == "copysign" else _with_one_nan(result)
         return narrow(flush(widen(result, element)), element) if flushes else result
 
     def compute_pairs(*args: Lanes) -> Lanes:
@@ -149,7 +158,7 @@ def _convert(decoder: Decoder) -> Action:
         values = _TO_INTEGER[whole](values) if whole else values
         if not is_float(to):
             return _float_to_integer(values, to)
-        result = narrow(_saturate(values) if saturates else values, element, mode)
+        result = _with_one_nan(narrow(_saturate(values) if saturates else values, element, mode))
         return flush(result) if flushes and to == "f32" else result
 
     def convert_pair(high: Lanes, low: Lanes) -> Lanes:
