@@ -1,9 +1,22 @@
 """The exceptions that kscript raises, and the source positions that they point at."""
 
+import sys
 import unicodedata
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
+
+
+def _cell_name(file: str) -> str | None:
+    """IPython's name, such as In[3], for a cell whose code it keeps as `file`."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    label = shell and shell.compile.format_code_name(file)
+    return label[1] if label else None
+
+
+def lasting_name(file: str) -> str:
+    """A file's name in cached code, which outlives the folder that the file was in and the number of a cell."""
+    return "<cell>" if _cell_name(file) else PurePath(file).name
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +28,9 @@ class Span:
     start: int
     stop: int
     text: str
+
+    def lasting(self) -> "Span":
+        return replace(self, file=lasting_name(self.file))
 
 
 def _screen_width(text: str) -> int:
@@ -35,7 +51,7 @@ def underline(spans: Iterable[Span | None]) -> list[str]:
         for span in group:
             start, stop = _screen_width(text[indent : span.start]), _screen_width(text[indent : span.stop])
             carets[start : max(stop, start + 1)] = "^" * max(stop - start, 1)
-        place = f"  {PurePath(file).name}:{number}    "
+        place = f"  {_cell_name(file) or PurePath(file).name}:{number}    "
         lines += [place + text[indent:].expandtabs(4), " " * _screen_width(place) + "".join(carets).rstrip()]
     return lines
 

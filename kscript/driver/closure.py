@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kscript.errors import lasting_name
 from kscript.ir.sizes import SizeExpr
 from kscript.script.annotations import Buffer, ElementType
 from kscript.script.containers import is_container_class
@@ -57,7 +58,7 @@ class _Closer:
         self._sources[source] = len(self._sources)
         names = {name: source.names[name] for name in _free_names(source.tree) if name in source.names}
         parts: dict[str, Any] = {}
-        described: list[object] = [self._sources[source], source.file, source.first_line, list(source.lines)]
+        described: list[object] = [self._sources[source], lasting_name(source.file), source.first_line, [*source.lines]]
         for part, values in (("names", names), ("annotations", source.annotations), ("defaults", source.defaults)):
             closed = {name: self._value(value) for name, value in values.items()}
             parts[part] = {name: value for name, (value, _) in closed.items()}

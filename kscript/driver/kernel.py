@@ -95,9 +95,8 @@ class Kernel(NativeCallable):
         try:
             return compiled(*args, **kwargs)
         finally:
-            if device == "cpu":
-                share_entry(compiled, self)
-            else:
+            share_entry(compiled, self)
+            if device != "cpu":
                 self._repeat = getattr(compiled, "repeat", None)
 
     def for_call(self, device: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
@@ -183,7 +182,10 @@ def _parsed(source: Source, fastmath: bool, auto: bool) -> Function:
     from kscript.lower.arguments import check_sizes_are_determined
     from kscript.script import parser
 
-    function = parser.parse(source, fastmath, auto)
+    try:
+        function = parser.parse(source, fastmath, auto)
+    except KernelError as error:
+        raise error.with_traceback(None) from None  # The parser's frames would bury the message.
     check_sizes_are_determined(function, source.span(source.tree))
     return function
 

@@ -62,7 +62,7 @@ class _Encoder:
         return self._table.setdefault(description, len(self._table))
 
     def _shown(self, *texts: str | Span | None) -> Hashable:
-        return texts if self._verbatim else ()
+        return tuple(text.lasting() if isinstance(text, Span) else text for text in texts) if self._verbatim else ()
 
     def _declare(self, named: Var | Buffer) -> int:
         self._declared += 1

@@ -19,7 +19,7 @@ _EXCEPTIONS: dict[str, Callable[[str], Exception]] = {
 
 def fault_to_json(failure: str, message: str, span: Span | None) -> dict[str, Any]:
     """`message` is a `str.format` template."""
-    return {"failure": failure, "message": message, "source": underline([span])}
+    return {"failure": failure, "message": message, "source": underline([span and span.lasting()])}
 
 
 def fault_error(name: str, fault: dict[str, Any], values: Sequence[int], arguments: str) -> Exception:

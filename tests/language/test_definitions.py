@@ -92,11 +92,19 @@ def test_in_a_doctest():
     assert tuple(doctest.DocTestRunner().run(example)) == (0, 2)
 
 
-def test_in_ipython(tmp_path):
+def test_in_ipython_where_errors_name_the_cell(tmp_path):
     pytest.importorskip("IPython")
-    cells = f"{DOUBLE}print(double.script().count('range'))"
+    cells = f"{DOUBLE}def halve(n: int): return n[0]\ntry: ks.kernel(halve)\nexcept ks.Error as error: print(error)"
     command = [sys.executable, "-m", "IPython", f"--ipython-dir={tmp_path}", "-c", cells]
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.endswith("1\n")
+    assert "In[1]:10 " in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_moved_file_finds_its_cached_code(tmp_path):
+    paths = [tmp_path / folder / "kernels.py" for folder in ("here", "there")]
+    for path in paths:
+        path.parent.mkdir()
+        path.write_text(DOUBLE)
+    assert len({runpy.run_path(str(path))["double"].digest for path in paths}) == 1
 
 
 def test_without_source_the_error_points_to_parse():
