@@ -8,12 +8,12 @@ from kscript.ir import nodes as ir
 from kscript.ir.dtypes import FLOAT64, DType
 from kscript.ir.nodes import Buffer, Load, Var
 from kscript.ir.scalars import as_dtype
-from kscript.ir.traverse import all_expressions, find, operands, statements, subexpressions
+from kscript.ir.traverse import all_expressions, find, subexpressions
 from kscript.script.elementwise import convert, is_float_type
 from kscript.testing.bounded import Array, Freedom, magnitude, precision
 from kscript.testing.domain import Domain
 from kscript.testing.evaluate import Evaluation
-from kscript.testing.oracles import Expected
+from kscript.testing.oracles import Expected, ReferenceOracle, SourceOracle
 
 _REFERENCE_MARGIN = 4.0  # a reference may round more often than the kernel does
 _UNEVALUATED_ROUNDINGS = 64
@@ -31,12 +31,12 @@ class Verdict:
 
 
 class Standard:
-    """What this kernel is held to, against its own source or against an `independent` reference."""
+    """What this kernel is held to, against its own source or against an independent reference."""
 
-    def __init__(self, domain: Domain, independent: bool) -> None:
+    def __init__(self, domain: Domain, oracle: SourceOracle | ReferenceOracle) -> None:
         function, body = domain.function, domain.program.body
-        self._independent = independent
-        self._rearranged = function.fastmath or (independent and not _is_single_operation(domain))
+        self._independent = independent = oracle.is_independent
+        self._rearranged = function.fastmath or oracle.rounds_otherwise
         typed = [param.value.dtype for param in function.params if not param.weak]
         self._outputs = [buffer.dtype for buffer in function.arguments if buffer in domain.program.written]
         self._coarsest = _coarsest([*typed, *self._outputs]) or 1.0
@@ -112,14 +112,6 @@ def _exact_below(answer: Array) -> float:
 
 def _coarsest(dtypes: list[DType]) -> float:
     return max((precision(dtype).unit for dtype in dtypes if dtype.is_float), default=0.0)
-
-
-def _is_single_operation(domain: Domain) -> bool:
-    """One correctly rounded operation on the inputs has one right result, however the reference is written."""
-    match [stmt for stmt in statements(domain.program.body) if isinstance(stmt, (ir.Store, ir.Reduce))]:
-        case [ir.Store(value=ir.Binary() | ir.Call("sqrt") as value)]:
-            return all(isinstance(arg, Load) and arg.buffer not in domain.written for arg in operands(value))
-    return False
 
 
 def _skips_terms(domain: Domain) -> bool:

@@ -3,16 +3,31 @@
 The iterations of a loop that do not depend on each other run at once, as the lanes of an array.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from kscript.analysis.inits import hoist_inits
+from kscript.arith.convert import to_expr, to_poly
 from kscript.ir import nodes as ir
+from kscript.ir.build import ONE
 from kscript.ir.nodes import Body, Buffer, Expr, For, Function, Load, Stmt, Var
 from kscript.ir.reducers import REDUCERS, updated_cells
-from kscript.ir.traverse import all_expressions, bodies, find, operands, statements, written_buffers
+from kscript.ir.traverse import (
+    all_expressions,
+    bound_inside,
+    expressions,
+    find,
+    jumps,
+    operands,
+    reads_memory,
+    statements,
+    subexpressions,
+    substitution,
+    variables,
+    written_buffers,
+)
 from kscript.lower.unblock import unblock
 from kscript.testing import bounded
 from kscript.testing.bounded import Array, Bounded, Freedom
@@ -21,7 +36,8 @@ from kscript.testing.memory import Memory
 _CONTINUE, _BREAK = 1, 2
 _FIRST_CELL = np.zeros(1, np.int64)
 _MAX_LANES = 1 << 18
-_STEP_WORK = 24  # what running one statement costs here, in iterations of the same statement in Python
+# What running a statement costs here, at least and for each of its nodes, in iterations of it in Python.
+_STEP_WORK, _NODE_WORK = 24, 3
 
 
 class Invalid(Exception):
@@ -59,9 +75,13 @@ class Lanes:
         return value if len(value) == self.count else value.repeat(self.count)
 
 
-def _leaves_early(body: Body) -> bool:
-    inner = (nested for stmt in body if not isinstance(stmt, (For, ir.While)) for nested in bodies(stmt))
-    return any(isinstance(stmt, ir.Jump) and stmt.kind == "break" for stmt in body) or any(map(_leaves_early, inner))
+def _tells_iteration(indices: Sequence[Expr], loop: For) -> bool:
+    """Whether all are one index, such as `2 * i - 1`, that is another in each iteration."""
+    first, *others = map(to_poly, indices)
+    step = to_poly(substitution({loop.var: ir.Binary("add", loop.var, ONE)})(indices[0])) - first
+    moves = isinstance(constant := to_expr(step), ir.Const) and constant.value != 0
+    is_fixed = not reads_memory(indices[0]) and variables(indices[0]).isdisjoint(bound_inside(loop.body))
+    return moves and is_fixed and all(other == first for other in others)
 
 
 def _is_independent(loop: For) -> bool:
@@ -72,13 +92,13 @@ def _is_independent(loop: For) -> bool:
     for buffer in set(written_buffers(loop.body)) - private:
         stores = [stmt for stmt in inside if isinstance(stmt, ir.Store) and stmt.buffer is buffer]
         accesses: list[Load | ir.Store] = [*stores, *(load for load in loads if load.buffer is buffer)]
-        if any(all(access.indices[n] is loop.var for access in accesses) for n in range(len(buffer.shape))):
+        if any(_tells_iteration([access.indices[n] for access in accesses], loop) for n in range(len(buffer.shape))):
             continue
         updates = [stmt for stmt in inside if isinstance(stmt, ir.Reduce) and stmt.cells[0].buffer is buffer]
         only_updated = {update.cells[0] for update in updates} == set(accesses)
         if not (only_updated and len({u.reducer for u in updates}) == 1 and REDUCERS[updates[0].reducer].op):
             return False
-    return not _leaves_early(loop.body)
+    return not jumps(loop.body, ("break",))
 
 
 class Program:
@@ -89,6 +109,10 @@ class Program:
         self.body = unblock(hoist_inits(function).body)
         self.independent = {loop for loop in find(For, self.body) if _is_independent(loop)}
         self.written = set(written_buffers(self.body))
+        self.step_work = {
+            stmt: max(_STEP_WORK, _NODE_WORK * len(list(subexpressions(*expressions(stmt)))))
+            for stmt in statements(self.body)
+        }
 
 
 class Evaluation:
@@ -202,18 +226,18 @@ class Evaluation:
     def _run(self, body: Body, lanes: Lanes) -> Array | None:
         """Returns how each lane left `body`, unless all ran to its end."""
         for n, stmt in enumerate(body):
-            self._spend(max(lanes.count, _STEP_WORK))
-            if (jumps := self._statement(stmt, lanes)) is not None:
-                self._run_some(body[n + 1 :], lanes, np.flatnonzero(jumps == 0), jumps)
-                return jumps
+            self._spend(max(lanes.count, self.program.step_work[stmt]))
+            if (exits := self._statement(stmt, lanes)) is not None:
+                self._run_some(body[n + 1 :], lanes, np.flatnonzero(exits == 0), exits)
+                return exits
         return None
 
-    def _run_some(self, body: Body, lanes: Lanes, chosen: Array, jumps: Array) -> None:
+    def _run_some(self, body: Body, lanes: Lanes, chosen: Array, exits: Array) -> None:
         if body and len(chosen) and (taken := self._run(body, lanes.take(chosen))) is not None:
-            jumps[chosen] = taken
+            exits[chosen] = taken
 
     def _statement(self, stmt: Stmt, lanes: Lanes) -> Array | None:
-        jumps = np.zeros(lanes.count, np.int8)
+        exits = np.zeros(lanes.count, np.int8)
         match stmt:
             case ir.Store():
                 value = self._value(stmt.value, lanes, self.freedom)
@@ -226,16 +250,16 @@ class Evaluation:
                 self._while(stmt, lanes)
             case ir.If():
                 holds = lanes.spread(self._decided(stmt.condition, lanes))
-                self._run_some(stmt.then, lanes, np.flatnonzero(holds), jumps)
-                self._run_some(stmt.otherwise, lanes, np.flatnonzero(~holds), jumps)
+                self._run_some(stmt.then, lanes, np.flatnonzero(holds), exits)
+                self._run_some(stmt.otherwise, lanes, np.flatnonzero(~holds), exits)
             case ir.Allocate():
                 self._allocate(stmt.buffer, lanes, (lanes.count,))
                 return self._run(stmt.body, lanes.bind(stmt.buffer, np.arange(lanes.count)))
             case ir.Jump():
-                jumps[:] = _BREAK if stmt.kind == "break" else _CONTINUE
+                exits[:] = _BREAK if stmt.kind == "break" else _CONTINUE
             case ir.Assert() if not self._decided(stmt.condition, lanes).all():
                 raise Invalid(f"an assert fails: {stmt.message}")
-        return jumps if jumps.any() else None
+        return exits if exits.any() else None
 
     def _reduce(self, update: ir.Reduce, lanes: Lanes) -> None:
         cells = [lanes.spread(self._readable(cell, lanes)) for cell in update.cells]
@@ -251,7 +275,7 @@ class Evaluation:
     def _for(self, loop: For, lanes: Lanes) -> None:
         start, stop = (lanes.spread(self._decided(bound, lanes)) for bound in (loop.start, loop.stop))
         extents = np.maximum(stop.astype(float) - start, 0)
-        if self.work + (total := extents.sum()) > self.allowance and not _leaves_early(loop.body):
+        if self.work + (total := extents.sum()) > self.allowance and not jumps(loop.body, ("break",)):
             raise TooLong
         if loop in self.program.independent:
             ends = np.cumsum(extents).astype(np.int64)
@@ -263,9 +287,9 @@ class Evaluation:
         active, step = np.flatnonzero(extents), 0
         while len(active):
             self._spend(1)
-            jumps = self._run(loop.body, lanes.take(active).bind(loop.var, start[active] + step))
+            exits = self._run(loop.body, lanes.take(active).bind(loop.var, start[active] + step))
             step += 1
-            active = active if jumps is None else active[jumps != _BREAK]
+            active = active if exits is None else active[exits != _BREAK]
             active = active[extents[active] > step]
 
     def _while(self, loop: ir.While, lanes: Lanes) -> None:
@@ -273,10 +297,10 @@ class Evaluation:
             while len(active := np.flatnonzero(lanes.spread(self._decided(loop.condition, lanes)))):
                 self._spend(_STEP_WORK)
                 lanes = lanes.take(active)
-                if (jumps := self._run(loop.body, lanes)) is not None:
-                    if (jumps == _BREAK).all():
+                if (exits := self._run(loop.body, lanes)) is not None:
+                    if (exits == _BREAK).all():
                         return
-                    lanes = lanes.take(np.flatnonzero(jumps != _BREAK))
+                    lanes = lanes.take(np.flatnonzero(exits != _BREAK))
         except TooLong as error:
             error.endless = True
             raise

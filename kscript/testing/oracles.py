@@ -1,6 +1,7 @@
 """Where the expected results come from: the user's reference, or the kernel's own source run by Python."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,13 +13,21 @@ import numpy as np
 
 from kscript.driver.build import build
 from kscript.driver.kernel import Kernel
+from kscript.ir import nodes as ir
 from kscript.ir.nodes import Buffer, Var
+from kscript.ir.traverse import operands, statements
+from kscript.script.parser.facts import facts_of
 from kscript.testing.bounded import Array
 from kscript.testing.cases import Case
 from kscript.testing.domain import Domain
 from kscript.testing.subject import call_with
 
 MAX_PYTHON_WORK = 300_000  # statements
+# A kernel computes these by a few exact operations, whose roundings are not numpy's.
+_FORMULAS = (
+    *(np.hypot, np.radians, np.deg2rad, np.degrees, np.rad2deg, np.power),
+    *(math.hypot, math.radians, math.degrees),
+)
 
 
 class NoAnswer(Exception):
@@ -50,6 +59,8 @@ class SourceOracle:
     def __init__(self, domain: Domain, kernel: Kernel) -> None:
         self._domain, self._kernel = domain, kernel
         self.outputs = set(domain.written) - domain.read
+        used = {id(thing) for thing in facts_of(kernel.source).expressions.values()} if kernel.source else set()
+        self.rounds_otherwise = any(id(function) in used for function in _FORMULAS)
 
     @cached_property
     def _plain_loops(self) -> Callable[..., Any]:
@@ -58,8 +69,17 @@ class SourceOracle:
 
     def expect(self, case: Case, work: float) -> Expected:
         call = self._kernel.py_func if work <= MAX_PYTHON_WORK else self._plain_loops
-        arrays = call_with(self._domain.function, call, case.arguments(self._domain))
+        with warnings.catch_warnings(action="ignore"):
+            arrays = call_with(self._domain.function, call, case.arguments(self._domain))
         return Expected({buffer: arrays[buffer] for buffer in _results(self._domain)})
+
+
+def _is_single_operation(domain: Domain) -> bool:
+    """One correctly rounded operation on the inputs has one right result, however the reference is written."""
+    match [stmt for stmt in statements(domain.program.body) if isinstance(stmt, (ir.Store, ir.Reduce))]:
+        case [ir.Store(value=ir.Binary() | ir.Call("sqrt") as value)]:
+            return all(isinstance(arg, ir.Load) and arg.buffer not in domain.written for arg in operands(value))
+    return False
 
 
 class ReferenceOracle:
@@ -71,6 +91,7 @@ class ReferenceOracle:
             raise TypeError(f"a reference is a function of the kernel's parameters, not {reference!r}")
         self._domain, self._reference = domain, reference
         self._positional, self._keywords = self._wanted()
+        self.rounds_otherwise = not _is_single_operation(domain)
         self.outputs = {buffer for buffer in domain.written if buffer.name not in self._positional + self._keywords}
 
     def _wanted(self) -> tuple[list[str], list[str]]:

@@ -49,7 +49,7 @@ class Trials:
 
     def __init__(self, maker: CaseMaker, oracle: SourceOracle | ReferenceOracle) -> None:
         self.maker, self.domain, self.oracle = maker, maker.domain, oracle
-        self.standard = Standard(maker.domain, oracle.is_independent)
+        self.standard = Standard(maker.domain, oracle)
         self.evidence = 0
 
     def prepare(self, case: Case, evaluation: Evaluation | ReadsUnwritten | None) -> Trial:

@@ -102,3 +102,8 @@ def test_arguments_are_valid(arguments):
     assert len(at) % 2 == 0 and len(x) > 2
     gather_pairs(x, at, out)
     np.testing.assert_array_equal(out, x[at])
+
+
+@pytest.mark.parametrize("value", ["x ** 3 + x ** 4", "np.hypot(x, 3)", "x[0] ** 3 + x[0] ** -1"])
+def test_formulas_that_round_otherwise_than_numpy_pass_against_py_func(value):
+    ks.testing.check(ks.parse(f"def f(x: ks.float32[5]):\n    return {value}"), max_examples=10, seed=0)

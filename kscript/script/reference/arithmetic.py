@@ -100,14 +100,32 @@ class _Comparison(_Operator):
         return lambda a, b: finish(holds(convert(a, dtype), convert(b, dtype)))
 
 
+_SMALL_POWERS: dict[float, Callable[[Value], Value]] = {
+    -1: lambda x: x.dtype.type(1) / x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
+}
+
+
 def _numpy_power(base: Value, exponent: Value) -> Value:
     if base.dtype.kind == "b":
         base, exponent = convert(base, _INT8), convert(exponent, _INT8)
+    if is_float_type(base.dtype) and (small := _SMALL_POWERS.get(float(exponent))):
+        return small(base)
     return elementwise.pow(base, exponent)
+
+
+def array_power(base: Value, exponent: Value) -> Value:
+    result = base**exponent
+    small = is_float_type(result.dtype) and not np.ndim(exponent) and _SMALL_POWERS.get(float(exponent))
+    return small(base.astype(result.dtype)) if small else result
 
 
 class _Power(_Operator):
     def on_constants(self, left: Value, right: Value) -> Value:
+        if float in (type(left), type(right)):
+            return elementwise.pow(left, right)
         return left**right if type(left) is type(right) is int and right >= 0 else self(left, right)
 
 

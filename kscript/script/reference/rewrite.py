@@ -224,10 +224,13 @@ class _Rewriter:
             array, index = self.expression(changed(target, ctx=ast.Load())), ast.Tuple([], ast.Load())
         current = ast.Subscript(_keep("@array", array), _keep("@index", index), ast.Load())
         cell = ast.Subscript(self.apply(library.Cells, _load("@array")), _load("@index"), ast.Store())
-        result = (
-            ast.BinOp(current, stmt.op, operand) if self.is_array(target) else self.apply(operation, current, operand)
-        )
-        return [ast.Assign([cell], result)]
+        if self.is_array(target):
+            return [ast.Assign([cell], self.on_arrays(current, stmt.op, operand))]
+        return [ast.Assign([cell], self.apply(operation, current, operand))]
+
+    def on_arrays(self, left: ast.expr, op: ast.operator, right: ast.expr) -> ast.expr:
+        is_power = isinstance(op, ast.Pow)
+        return self.apply(arithmetic.array_power, left, right) if is_power else ast.BinOp(left, op, right)
 
     def index(self, node: ast.expr) -> ast.expr:
         if isinstance(node, ast.Tuple):
@@ -273,6 +276,8 @@ class _Rewriter:
                 return self.apply(_with_sizes, self.parts(node), _load(_SIZES))
             case ast.BinOp(left, op, right) if isinstance(fact, NumberFact) and type(op) in _OPERATORS:
                 return self.binary(node, left, op, right)
+            case ast.BinOp(left, op, right) if self.is_array(node):
+                return self.on_arrays(self.expression(left), op, self.expression(right))
             case ast.UnaryOp(ast.USub() | ast.Invert() as op, operand) if not getattr(fact, "constant", False):
                 unary = arithmetic.negative if isinstance(op, ast.USub) else arithmetic.invert
                 return self.apply(unary, self.expression(operand))
