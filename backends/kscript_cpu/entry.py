@@ -212,7 +212,7 @@ class _EntryWriter:
     def _as_array(self, parameter: Word, value: Word) -> Word:
         routine = self._routine
         array = routine.local(value)
-        with routine.when(value[Object.type].get().differs(routine.external("numpy.ndarray"))):
+        with routine.when(value[Object.type].get().differs(parameter[Parameter.numpy_type].get())):
             room = routine.stack(room_to_adapt(parameter))
             array.set(routine.call(self._adapt, parameter, value, room, self._loans.address))
             self._leave_if(array.get().equals(0))

@@ -97,6 +97,7 @@ def define_execute(module: ModuleBuilder) -> Routine:
     call, count = routine.stack(ctypes.sizeof(Call)), signature[Signature.result_count].get()
     for name in ("allocate", "release", "parallel_for"):
         call[getattr(Call, name)].set(code[getattr(Code, name)].get())
+    call[Call.code].set(code)
     call[Call.fault].set(0)
     call[Call.thread_state].set(0)
     call[Call.results].set(0)

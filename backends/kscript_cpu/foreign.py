@@ -54,9 +54,15 @@ def _describe(routine: Routine, known: Word) -> None:
     refuse_if(routine, routine.call(known[KnownType.describe].get(), value, tensor, returns="i32").differs(0))
     rank, item = parameter[Parameter.rank].get(), parameter[Parameter.item_bytes].get()
     wrong_type = tensor[Tensor.dtype].get() - parameter[Parameter.dlpack_type].get()
-    mismatch = wrong_type | tensor[Tensor.rank].get() - rank | tensor[Tensor.device_type].get() - dlpack.CPU
+    device = parameter[Parameter.device_type].get()
+    mismatch = wrong_type | tensor[Tensor.rank].get() - rank | tensor[Tensor.device_type].get() - device
     data, steps = tensor[Tensor.data].get() + tensor[Tensor.byte_offset].get(), tensor[Tensor.strides].get()
     routine.give_if((mismatch | data & item - 1).differs(0) | data.equals(0) | (rank > 0) & steps.equals(0))
+    with routine.when(device.differs(dlpack.CPU)):
+        stream, current_stream = routine.local(0), known[KnownType.current_stream].get()
+        routine.give_if(tensor[Tensor.device_id].get().differs(0) | current_stream.equals(0))
+        status = routine.call(current_stream, device, 0, stream.address, returns="i32")
+        refuse_if(routine, (status | stream.get()).differs(0))  # Only Python orders work across streams.
 
     shape, strides = tensor[Tensor.shape].get(), array + ctypes.sizeof(Array)
     dense_step, gaps = routine.local(1), routine.local(0)
@@ -92,6 +98,13 @@ def _borrow(routine: Routine) -> None:
     routine.give(array)
 
 
+def _view_on_gpu(routine: Routine, known: Word) -> None:
+    view = routine.call("PyObject_GetAttr", routine.params[1], known[KnownType.cuda_view].get())
+    refuse_if(routine, view.equals(0))
+    routine.call("Py_DecRef", view)  # The value keeps it.
+    routine.give(view.equals(routine.external("None")).pick(0, view))
+
+
 def return_loans(routine: Routine, loans: Cell) -> None:
     with routine.forever() as returning:
         loan = loans.get()
@@ -106,14 +119,19 @@ def define_adapt(module: ModuleBuilder) -> Routine:
     The last parameter is the address of a list for `return_loans`.
     """
     routine = Routine(module, "adapt", 4)
-    value, size = routine.params[1], MAX_KNOWN_TYPES * ctypes.sizeof(KnownType)
+    (parameter, value, *_), size = routine.params, MAX_KNOWN_TYPES * ctypes.sizeof(KnownType)
     table = routine.address_of(module.variable(KNOWN_TYPES, f"global [{size} x i8] zeroinitializer, align 8"))
     with routine.count(0, MAX_KNOWN_TYPES) as index:
         known = table.record(KnownType, index)
         with routine.when(known[KnownType.type].get().equals(value[Object.type].get())):
-            with routine.when(known[KnownType.lends].get().differs(0)):
-                _borrow(routine)
-            routine.give_if(known[KnownType.describe].get().equals(0), value)
-            _describe(routine, known)
+            with routine.when(known[KnownType.describe].get().differs(0)):
+                _describe(routine, known)
+            is_for_gpu = parameter[Parameter.device_type].get().differs(dlpack.CPU)
+            with routine.when(known[KnownType.cuda_view].get().differs(0)):
+                routine.give_if(~is_for_gpu)
+                _view_on_gpu(routine, known)
+            routine.give_if(is_for_gpu)
+            routine.give_if(known[KnownType.lends].get().equals(0), value)
+            _borrow(routine)
     routine.give()
     return routine

@@ -15,7 +15,7 @@ from kscript.target import Target
 
 # A linker keeps some kilobytes for each library that it ever had, so it is retired, and goes with its last library.
 _LIBRARIES_PER_LINKER = 32
-_OPTIMIZED = ("entry",)  # The others spend little time in their own code.
+_OPTIMIZED = ("entry", "replay")  # The others spend little time in their own code.
 
 known_routines: dict[str, bytes] = {}  # for this machine, by name
 _library_numbers = itertools.count()

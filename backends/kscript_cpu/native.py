@@ -71,7 +71,8 @@ def _result_form(output: described.Output) -> Form:
 class Dispatcher:
     """Runs the variants of one kernel, and lets the native entry run those that have a route."""
 
-    def __init__(self, interface: Interface) -> None:
+    def __init__(self, interface: Interface, device_type: int = dlpack.CPU) -> None:
+        self._device_type = device_type
         self._entry, self._run = entry_library()[ENTRY], _Run(entry_library()[RUN])
         self._kept: list[object] = []  # everything that a table points at
         self._routes: dict[object, records.Route] = {}
@@ -115,7 +116,8 @@ class Dispatcher:
         if parameter.rank is not None:
             record.form, record.type_tag = Form.ARRAY, records.type_tag(dtype.numpy)
             record.dtype, record.dlpack_type = self._keep(dtype.numpy), dlpack.type_code(dtype)
-            record.rank, record.item_bytes = parameter.rank, dtype.bytes
+            record.rank, record.item_bytes, record.device_type = parameter.rank, dtype.bytes, self._device_type
+            record.numpy_type = id(np.ndarray) if self._device_type == dlpack.CPU else 0
             record.flags = records.ALIGNED | records.WRITEABLE * parameter.written
             return record
         floats = {FLOAT32: Form.FLOAT32, FLOAT64: Form.FLOAT64}
@@ -142,13 +144,13 @@ class Dispatcher:
         self._keep(self._routes)
         self._routes = {}
 
-    def route(self, code: Loaded, layouts: Sequence[Layout], aliases: Aliases, most_elements: int) -> None:
-        """Have the entry try `code` on such calls. Only one thread at a time may add routes."""
-        key = code, tuple(layouts), aliases
+    def route(self, code: records.Code, layouts: Sequence[Layout], aliases: Aliases, most_elements: int) -> None:
+        """Have the entry try `code`, which must be kept alive, on such calls. For one thread at a time."""
+        key = ctypes.addressof(code), tuple(layouts), aliases
         if key in self._routes or any(pair not in self._alias_bits for pair in aliases):
             return
         layout = sum(layout_code(steps) * salt for steps, salt in zip(layouts, self._salts, strict=True) if steps)
         bits = sum(self._alias_bits[pair] for pair in aliases)
-        route = records.Route(self._signature.routes, ctypes.addressof(code.record), layout, bits, most_elements)
+        route = records.Route(self._signature.routes, ctypes.addressof(code), layout, bits, most_elements)
         self._routes[key] = route
         self._signature.routes = ctypes.addressof(route)

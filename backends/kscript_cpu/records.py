@@ -60,11 +60,14 @@ class Form(IntEnum):
 
 
 class Parameter(ctypes.Structure):
-    """An array has `type_tag` and all of `flags`. A scalar has `numpy_type`, or is a number that `form` allows."""
+    """A value of `numpy_type` is read as it is. Any other is adapted, or is a number that `form` allows.
+
+    An array has `type_tag` and all of `flags`, and is on the first device of DLPack's `device_type`.
+    """
 
     _fields_ = words(
         *("name", "default", "form"),
-        *("type_tag", "dtype", "dlpack_type", "rank", "item_bytes", "flags", "salt"),
+        *("type_tag", "dtype", "dlpack_type", "device_type", "rank", "item_bytes", "flags", "salt"),
         *("numpy_type", "lowest", "highest"),
     )
 
@@ -73,10 +76,11 @@ class KnownType(ctypes.Structure):
     """A subclass of numpy's array, or a type whose DLPack function `describe` fills in a tensor.
 
     If they are given, the entry takes only an object whose `attribute` and whose `method()` are False.
-    Or it is a type that `lends` its memory through Python's buffer protocol.
+    Or it is a type that `lends` its memory through Python's buffer protocol, or whose attribute `cuda_view` is None
+    or a numpy array that describes memory on the GPU.
     """
 
-    _fields_ = words("type", "describe", "attribute", "method", "lends")
+    _fields_ = words("type", "describe", "current_stream", "attribute", "method", "lends", "cuda_view")
 
 
 class Pair(ctypes.Structure):
@@ -126,12 +130,12 @@ class Extent(ctypes.Structure):
 
 
 class Call(ctypes.Structure):
-    """A kernel's context, followed by what `new_result` needs."""
+    """A kernel's context, followed by what `new_result` needs, and by the `Code` that is running."""
 
     _fields_ = (
         *words(*(field.name.lower() for field in ContextField if field is not ContextField.VALUES)),
         ("values", ctypes.c_int64 * FAULT_VALUES),
-        *words("signature", "results", "elements", "thread_state"),
+        *words("signature", "results", "elements", "thread_state", "code"),
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from kscript.ir.limits import deep_recursion
 from kscript.runtime import dlpack
+from kscript.runtime.arrays import DeviceArray
 from kscript_cpu import records
 from kscript_cpu.jit import Library, load_for_good, routines_code
 from kscript_cpu.records import ALLOCATE, ENTRY, KNOWN_TYPES, MAX_KNOWN_TYPES, RELEASE, RUN, WORD_BYTES, KnownType
@@ -70,13 +71,16 @@ def introduce(value: Any, view: np.ndarray[Any, Any]) -> None:
         return
     # A described tensor does not say whether it is read-only, so the type must be one whose tensors are not.
     describe = dlpack.describing_function(kind) if view.flags.writeable and hasattr(kind, "__iadd__") else 0
-    lends = not describe and not issubclass(kind, np.ndarray)
-    if lends and not (hasattr(kind, "__dlpack__") and _lends(value, view)):
+    lends = not describe and not issubclass(kind, np.ndarray) and kind is not DeviceArray
+    if lends and not (hasattr(kind, "__dlpack__") and dlpack.is_on_host(value) and _lends(value, view)):
         return
     with deep_recursion():
         if kind not in _introduced and len(_introduced) < MAX_KNOWN_TYPES:
             record = (KnownType * MAX_KNOWN_TYPES).from_address(entry_library()[KNOWN_TYPES])[len(_introduced)]
             if hasattr(kind, dlpack.NEGATED):
                 record.attribute, record.method = id(sys.intern(dlpack.TRACKED)), id(sys.intern(dlpack.NEGATED))
+            if kind is DeviceArray:
+                record.cuda_view = id(sys.intern("_cuda_view"))
+            record.current_stream = dlpack.exchange_table(kind).current_stream
             record.describe, record.lends, record.type = describe, lends, id(kind)
             _introduced.append(kind)

@@ -63,18 +63,19 @@ def argument(name: str, parameter: Parameter, value: Any, gpu: Gpu) -> Argument:
 
 
 def summarize(values: Sequence[Any], gpu: Gpu) -> tuple[Hashable, list[int], set[int]]:
-    """All that the checks and the plan depend on but addresses, then the addresses, and other libraries' streams.
+    """All that the checks and the plan depend on but addresses, then the addresses, and the arrays' streams.
 
     The first is None where a value needs a closer look on every call.
     """
     key: list[object] = []
-    addresses, stream = [], None
+    addresses, streams, torch_stream = [], set(), None
     for value in values:
         kind, address = type(value), 0
         if kind is DeviceArray and value.home is gpu:
             memory = value.memory
             address = memory.address
             key += memory.dtype, memory.shape, address % WIDEST_ACCESS
+            streams.add(0)
         elif kind is int or kind is bool:
             key += kind, value
         elif kind is float:
@@ -85,8 +86,13 @@ def summarize(values: Sequence[Any], gpu: Gpu) -> tuple[Hashable, list[int], set
             address = value.data_ptr()
             key += value.dtype, value.shape, value.stride(), value.get_device(), value.requires_grad
             key.append(address % WIDEST_ACCESS)
-            stream = foreign.torch_stream(value) if stream is None else stream
+            if torch_stream is None:
+                streams.add(torch_stream := foreign.torch_stream(value) or 0)
+        elif gpu.name == "cuda" and (found := foreign.summary(value)):
+            address = found.address
+            key += kind, found.layout, address % WIDEST_ACCESS
+            streams.add(found.stream)
         else:
             return None, [], set()
         addresses.append(address)
-    return tuple(key), addresses, {stream} if stream else set()
+    return tuple(key), addresses, streams

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple, TypeAlias
 
 from kscript.errors import DeviceError, Span
-from kscript.runtime.device import Device
+from kscript.runtime.device import Device, NativeContext
 from kscript.target import Target
 
 MAP_BYTES = 128
@@ -33,6 +33,7 @@ class Matrix(NamedTuple):
 
 class Gpu(Device):
     failure: type[Exception] = DeviceError  # what `begin`, `end` and a launcher may raise
+    native_context: NativeContext | None = None  # if native code can launch on it
 
     def explain(self, error: Exception) -> Exception:
         """What to raise for a `failure`."""
@@ -45,12 +46,16 @@ class Gpu(Device):
         """`entries` gives each kernel's bytes of shared memory. The code stays loaded while the result lives."""
 
     @abstractmethod
-    def begin(self, foreign_streams: Collection[int]) -> object:
-        """Start a call, after the work on other libraries' streams."""
+    def begin(self, streams: Collection[int], allocates: bool) -> object:
+        """Start a call after the work on its arrays' streams, of which 0 is ours, and give the stream to launch on."""
 
     @abstractmethod
-    def end(self, foreign_streams: Collection[int]) -> None:
-        """Finish a call, after which its memory may be freed. Later work on `foreign_streams` comes after it."""
+    def end(self, streams: Collection[int], own: object) -> None:
+        """Finish the call on `own`, after which its memory may be freed. Later work on `streams` comes after it."""
+
+    def on_default_stream(self, launcher: Launcher) -> Launcher:
+        """One that may be quicker, and serves only the stream None."""
+        return launcher
 
     @abstractmethod
     def tensor_map(self, address: int, matrix: Matrix) -> bytes:

@@ -7,6 +7,7 @@ from kscript.ir.launches import BLOCK_AXES, launch_at
 from kscript.ir.limits import deep_recursion
 from kscript.ir.nodes import Allocate, Assert, Body, Buffer, Expr, For, If, Let, LoopKind, Stmt, Var
 from kscript.ir.program import ArrayArgument, Program
+from kscript.ir.traverse import variables
 from kscript.runtime.faults import fault_to_json
 from kscript.runtime.interface import Binary
 from kscript.target import Target
@@ -40,6 +41,7 @@ class _Planner:
         self._module = module
         self._slots: dict[Buffer | Var, int] = {}
         self._shared_bytes: dict[str, int] = {}
+        self._read_by_host: set[int] = set()
 
     def details(self) -> dict[str, Any]:
         program = self._module.program
@@ -49,6 +51,7 @@ class _Planner:
             "results": [[self._slot(each.buffer), list(map(self._formula, each.shape))] for each in program.results],
             "body": self._steps(program.body),
             "entries": self._shared_bytes,
+            "read_by_host": sorted(self._read_by_host),
             "faults": [fault_to_json(each.failure, each.message, each.span) for each in self._module.faults],
             "lines": [[name, *astuple(span)] for (name, _), span in self._module.lines.items()],
         }
@@ -57,7 +60,9 @@ class _Planner:
         return self._slots.setdefault(name, len(self._slots))
 
     def _formula(self, expr: Expr) -> Any:
-        return encode(expr, self._slot)
+        formula = encode(expr, self._slot)
+        self._read_by_host.update(map(self._slot, variables(expr)))
+        return formula
 
     def _argument(self, argument: ArrayArgument | Var) -> int | list[int]:
         if isinstance(argument, Var):

@@ -1,24 +1,29 @@
 """The device "cuda": the first GPU, in the primary context that torch and CuPy use too.
 
-Work goes to the legacy default stream, except in a queue's tasks. pycuda takes no foreign stream, so the few calls
-that need one go to the driver through ctypes.
+Work goes to the legacy default stream, except in a queue's tasks and where all of a call's memory is on one stream of
+another library. pycuda takes no foreign stream, so the calls that need one go to the driver through ctypes.
 """
 
 import ctypes
+import functools
 import os
 import threading
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from kscript.errors import DeviceError, Span
 from kscript.runtime import dlpack
 from kscript.runtime.arguments import Array
+from kscript.runtime.device import NativeContext
 from kscript.target import Target
-from kscript_cuda.device import MAP_BYTES, Gpu, Launcher, Matrix
+from kscript_cuda.device import MAP_BYTES, Extents, Gpu, Launcher, Matrix
 
 _USUAL_SHARED_BYTES = 48 << 10  # A kernel has to ask for more.
 _NO_TIMING = 2
+_DYNAMIC_SHARED_LIMIT = 8
+_END, _PARAMETERS, _PARAMETER_BYTES = range(3)
 _UINT16, _NOT_INTERLEAVED, _SWIZZLE_128, _FETCH_128, _FILL_WITH_ZEROS = 1, 0, 3, 2, 0
 _SIMULATE = 'Without a GPU, the target "cuda-sim" runs the same code on the CPU.'
 
@@ -65,6 +70,22 @@ class _Owned(dict[str, Any]):
             self._context.pop()
 
 
+class _Launcher:
+    """`by_pycuda` serves our own streams. Another library's stream comes as its number."""
+
+    def __init__(self, by_pycuda: Launcher, handle: Callable[[], ctypes.c_void_p], call: Callable[..., None]) -> None:
+        self.by_pycuda, self._handle, self._call = by_pycuda, functools.cache(handle), call
+
+    def __call__(self, grid: Extents, block: Extents, parameters: bytes, shared_bytes: int, stream: object) -> None:
+        if not isinstance(stream, int):
+            return self.by_pycuda(grid, block, parameters, shared_bytes, stream)
+        size, start = ctypes.c_size_t(len(parameters)), ctypes.cast(ctypes.c_char_p(parameters), ctypes.c_void_p)
+        extra = (ctypes.c_void_p * 5)(_PARAMETERS, start, _PARAMETER_BYTES, ctypes.addressof(size), _END)
+        return self._call(
+            "cuLaunchKernel", self._handle(), *grid, *block, shared_bytes, ctypes.c_void_p(stream), None, extra
+        )
+
+
 class HardwareGpu(Gpu):
     name = "cuda"
     dlpack_device = (dlpack.CUDA, 0)
@@ -78,7 +99,11 @@ class HardwareGpu(Gpu):
         except self._driver.Error as error:
             raise self.explain(error) from None
         self.failure = self._driver.Error
-        with self._active():
+        self.streams_in_use: list[object] = []
+        switches = (self._library.cuCtxPushCurrent_v2, self._library.cuCtxPopCurrent_v2)
+        push, pop = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in switches)
+        self.native_context = NativeContext(self._context.handle, push, pop, id(self.streams_in_use))
+        with self.active():
             from pycuda.tools import DeviceMemoryPool
 
             self._pool = DeviceMemoryPool()
@@ -96,7 +121,7 @@ class HardwareGpu(Gpu):
         return DeviceError(f"the GPU failed: {error}", hint='The target "cuda-sim" can say where a kernel goes wrong.')
 
     @contextmanager
-    def _active(self) -> Iterator[None]:
+    def active(self) -> Iterator[None]:
         """pycuda ends the process if a thread exits with the context still pushed."""
         try:
             self._context.push()
@@ -107,7 +132,7 @@ class HardwareGpu(Gpu):
         except self._driver.Error as error:
             raise self.explain(error) from None
 
-    def _call(self, name: str, *args: Any) -> None:
+    def call(self, name: str, *args: Any) -> None:
         if status := getattr(self._library, name)(*args):
             raise self.explain(RuntimeError(f"{name} gave error {status}"))
 
@@ -120,22 +145,22 @@ class HardwareGpu(Gpu):
     def allocate(self, size: int) -> tuple[int, object]:
         if size >= 1 << 62:
             raise self.explain(self._driver.MemoryError(f"it cannot allocate {size:,} bytes"))
-        with self._active():
+        with self.active():
             allocation = self._pool.allocate(size)
         return int(allocation), _Owned(self._context, allocation=allocation)
 
     def upload(self, address: int, source: Array) -> None:
-        with self._active():
+        with self.active():
             self._driver.memcpy_htod_async(address, source, self._current.stream)
             self._wait()
 
     def download(self, destination: Array, address: int) -> None:
-        with self._active():
+        with self.active():
             self._driver.memcpy_dtoh_async(destination, address, self._current.stream)
             self._wait()
 
     def copy(self, destination: int, source: int, size: int) -> None:
-        with self._active():
+        with self.active():
             self._driver.memcpy_dtod_async(destination, source, size, self._current.stream)
             if self._current.stream:
                 self._wait()
@@ -143,22 +168,22 @@ class HardwareGpu(Gpu):
     # Streams
 
     def _wait(self) -> None:
-        self._call("cuStreamSynchronize", ctypes.c_void_p(self._handle))
+        self.call("cuStreamSynchronize", ctypes.c_void_p(self._handle))
 
     def synchronize(self) -> None:
-        with self._active():
+        with self.active():
             self._wait()
 
     def new_stream(self) -> AbstractContextManager[object]:
-        with self._active():
+        with self.active():
             return _Stream(self, self._current, _Owned(self._context, stream=self._driver.Stream()))
 
     def _order(self, earlier: int, later: int) -> None:
         event = ctypes.c_void_p()
-        self._call("cuEventCreate", ctypes.byref(event), _NO_TIMING)
-        self._call("cuEventRecord", event, ctypes.c_void_p(earlier))
-        self._call("cuStreamWaitEvent", ctypes.c_void_p(later), event, 0)
-        self._call("cuEventDestroy_v2", event)
+        self.call("cuEventCreate", ctypes.byref(event), _NO_TIMING)
+        self.call("cuEventRecord", event, ctypes.c_void_p(earlier))
+        self.call("cuStreamWaitEvent", ctypes.c_void_p(later), event, 0)
+        self.call("cuEventDestroy_v2", event)
 
     # Calls
 
@@ -168,16 +193,21 @@ class HardwareGpu(Gpu):
         if not target.runs_here:
             hint = 'Build it for the target "cuda" on this machine.'
             raise DeviceError(f"this code is built for {target.arch}, but the GPU is {Target('cuda').arch}", hint=hint)
-        launchers = _Owned(self._context)
-        with self._active():
+        launchers, second_copy = _Owned(self._context), functools.cache(functools.partial(_DriverModule, self, ptx))
+        with self.active():
             module = self._driver.module_from_buffer(ptx)
             for name, shared_bytes in entries.items():
                 function = module.get_function(name)
                 if shared_bytes > _USUAL_SHARED_BYTES:
                     function.set_attribute(self._driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+                handle = functools.partial(_function_in, second_copy, name, shared_bytes)
                 # The public calls only pack their arguments for this one, and cannot pack every type.
-                launchers[name] = function._launch_kernel
+                launchers[name] = _Launcher(function._launch_kernel, handle, self.call)
         return launchers
+
+    def on_default_stream(self, launcher: Launcher) -> Launcher:
+        assert isinstance(launcher, _Launcher)
+        return launcher.by_pycuda
 
     def tensor_map(self, address: int, matrix: Matrix) -> bytes:
         """The driver counts axes from the last, and leaves out that one's stride."""
@@ -187,26 +217,55 @@ class HardwareGpu(Gpu):
         array = ctypes.c_void_p(address), wide(*matrix.shape[::-1]), wide(*matrix.byte_strides[-2::-1])
         boxes = narrow(*matrix.box[::-1]), narrow(*[1] * rank)
         options = _NOT_INTERLEAVED, _SWIZZLE_128, _FETCH_128, _FILL_WITH_ZEROS
-        with self._active():
-            self._call("cuTensorMapEncodeTiled", ctypes.c_void_p(aligned), _UINT16, rank, *array, *boxes, *options)
+        with self.active():
+            self.call("cuTensorMapEncodeTiled", ctypes.c_void_p(aligned), _UINT16, rank, *array, *boxes, *options)
         return ctypes.string_at(aligned, MAP_BYTES)
 
-    def begin(self, foreign_streams: Collection[int]) -> object:
-        if foreign_streams:
-            with self._active():
-                for stream in foreign_streams:
-                    self._order(stream, self._handle)
+    def begin(self, streams: Collection[int], allocates: bool) -> object:
+        own = self._current.stream
+        if any(streams):
+            if len(streams) == 1 and not allocates and own is None:
+                (own,) = streams
+            else:
+                with self.active():
+                    for stream in filter(None, streams):
+                        self._order(stream, self._handle)
         self._context.push()
-        return self._current.stream
+        return own
 
-    def end(self, foreign_streams: Collection[int]) -> None:
+    def end(self, streams: Collection[int], own: object) -> None:
         try:
-            for stream in foreign_streams:
-                self._order(self._handle, stream)
-            if self._current.stream:  # The pool may hand what the call frees to another stream.
-                self._wait()
+            if not isinstance(own, int):
+                for stream in filter(None, streams):
+                    self._order(self._handle, stream)
+                if own is not None:  # The pool may hand what the call frees to another stream.
+                    self._wait()
         finally:
             self._context.pop()
+
+
+class _DriverModule:
+    """Code that is loaded again for other libraries' streams, because pycuda hides the handles of its own."""
+
+    def __init__(self, gpu: HardwareGpu, ptx: bytes) -> None:
+        self._gpu, self._handle = gpu, ctypes.c_void_p()
+        gpu.call("cuModuleLoadDataEx", ctypes.byref(self._handle), ptx, 0, None, None)
+        weakref.finalize(self, _unload, gpu, self._handle).atexit = False
+
+    def function(self, name: str, shared_bytes: int) -> ctypes.c_void_p:
+        self._gpu.call("cuModuleGetFunction", ctypes.byref(found := ctypes.c_void_p()), self._handle, name.encode())
+        if shared_bytes > _USUAL_SHARED_BYTES:
+            self._gpu.call("cuFuncSetAttribute", found, _DYNAMIC_SHARED_LIMIT, shared_bytes)
+        return found
+
+
+def _function_in(module: Callable[[], _DriverModule], name: str, shared_bytes: int) -> ctypes.c_void_p:
+    return module().function(name, shared_bytes)
+
+
+def _unload(gpu: HardwareGpu, module: ctypes.c_void_p) -> None:
+    with suppress(DeviceError), gpu.active():  # which fails after a fork
+        gpu.call("cuModuleUnload", module)
 
 
 class _Stream(AbstractContextManager[object]):
@@ -216,6 +275,7 @@ class _Stream(AbstractContextManager[object]):
 
     def __enter__(self) -> None:
         self._outer.append(self._current.stream)
+        self._gpu.streams_in_use.append(self)
         self._current.stream = self._owned["stream"]
 
     def __exit__(self, *failure: object) -> None:
@@ -223,3 +283,4 @@ class _Stream(AbstractContextManager[object]):
             self._gpu.synchronize()
         finally:
             self._current.stream = self._outer.pop()
+            self._gpu.streams_in_use.remove(self)

@@ -3,7 +3,7 @@
 import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import accumulate, islice
 from math import prod
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from kscript.ir.launches import AXIS_LIMITS, BLOCK_AXES
 from kscript.ir.nodes import Var
 from kscript.ir.scalars import convert
 from kscript.runtime.arguments import Array
+from kscript.runtime.device import Recording
 from kscript.runtime.faults import fault_error
 from kscript.runtime.interface import Binary
 from kscript.target import Target
@@ -41,7 +42,10 @@ class _Allocate(NamedTuple):
 
 
 class _Launch(NamedTuple):
-    """Its parameters are the tensor maps of `matrices`, the addresses in `slots`, and then `scalars`."""
+    """Its parameters are the tensor maps of `matrices`, the addresses in `slots`, and then `scalars`.
+
+    `places` says where each address and scalar is among them, without the maps.
+    """
 
     name: str
     grid: Extents
@@ -50,12 +54,13 @@ class _Launch(NamedTuple):
     packer: struct.Struct
     slots: tuple[int, ...]
     scalars: bytes
+    places: dict[int, int]
     can_fail: bool
     matrices: tuple[tuple[int, Matrix], ...]
 
     @property
     def needs_only_addresses(self) -> bool:
-        return len(self.slots) > 1 and not self.can_fail and not self.matrices
+        return len(self.slots) > 1 and not self.matrices
 
 
 class Plan:
@@ -111,12 +116,14 @@ class Plan:
                     extents = self._grid(*(prod(max(value(extent), 0) for extent in axis) for axis in grid))
                     if min(extents) > 0:
                         slots, shared_bytes = (_RECORD, *buffers), self.details["entries"][name]
-                        packed = b"".join(_packed(values[variable(slot)], dtype) for slot, dtype in scalars)
+                        packed = [_packed(values[variable(slot)], dtype) for slot, dtype in scalars]
+                        starts = accumulate([8] * len(slots) + list(map(len, packed)), initial=0)
+                        places = dict(zip([*slots, *(slot for slot, _ in scalars)], starts, strict=False))
                         matrices = [
                             (at, Matrix(item, tuple(map(value, shape)), tuple(box))) for at, item, shape, box in maps
                         ]
-                        geometry = extents, tuple(block), shared_bytes
-                        packing = struct.Struct(f"<{len(slots)}Q"), slots, packed
+                        geometry = extents, (block[0], block[1], block[2]), shared_bytes
+                        packing = struct.Struct(f"<{len(slots)}Q"), slots, b"".join(packed), places
                         yield _Launch(name, *geometry, *packing, can_fail, tuple(matrices))
 
     def _grid(self, x: int, y: int, z: int) -> Extents:
@@ -142,7 +149,10 @@ def _packed(value: Any, dtype: str) -> bytes:
 
 
 class Run:
-    """A plan at the sizes and scalars of one call, which serves any later call that has the same."""
+    """A plan at the sizes and scalars of one call, which serves any later call that has the same.
+
+    Unless it `allocates`, it touches no memory but that of the arguments.
+    """
 
     def __init__(self, plan: Plan, values: dict[Var, Any], describe_call: str) -> None:
         details = plan.details
@@ -157,14 +167,31 @@ class Run:
         except _Stop as stop:
             raise plan.error(stop, describe_call) from None
         self._steps = steps if len(steps) < _MOST_KEPT_STEPS else None
-        plain = [step for step in steps if isinstance(step, _Launch) and step.needs_only_addresses]
-        self._shortcut = list(map(self._direct, plain)) if len(plain) == len(steps) < _MOST_KEPT_STEPS else None
+        safe = [step for step in steps if isinstance(step, _Launch) and not step.can_fail]
+        self.allocates = bool(self.result_shapes) or not len(safe) == len(steps) < _MOST_KEPT_STEPS
+        is_plain = len(safe) == len(steps) < _MOST_KEPT_STEPS and all(step.needs_only_addresses for step in safe)
+        self._shortcut = list(map(self._direct, safe)) if is_plain else None
+        self._only_launch = safe[0] if is_plain and len(safe) == 1 and not self.result_shapes else None
 
     def _direct(self, step: _Launch) -> tuple[Any, ...]:
         """Any address serves as that of a fault record which is never used."""
         pick = itemgetter(0, *map(self._slots.index, step.slots[1:]))
         launcher = self._plan.launchers[step.name]
         return launcher, step.grid, step.block, step.packer.pack, pick, step.scalars, step.shared_bytes
+
+    def recording(self) -> Recording | None:
+        """For native code to repeat, if that is possible."""
+        if (step := self._only_launch) is None:
+            return None
+        parameters = bytearray(step.packer.size) + step.scalars
+        launcher, read = self._plan.launchers[step.name], self._plan.details["read_by_host"]
+        return Recording(
+            self._plan.gpu.on_default_stream(launcher),
+            (step.grid, step.block, parameters, step.shared_bytes, None),
+            parameters,
+            {position: step.places[slot] for position, slot in enumerate(self._slots) if slot in step.places},
+            [position for position, slot in enumerate(self._slots) if slot in read],
+        )
 
     def _fresh_steps(self) -> Iterator[_Allocate | _Launch]:
         return self._plan.steps(self._plan.details["body"], self._values.copy())
@@ -183,7 +210,7 @@ class Run:
                 if isinstance(step, _Allocate):
                     self._allocate(step, places, owners)
                     continue
-                name, grid, block, shared_bytes, packer, slots, scalars, can_fail, matrices = step
+                name, grid, block, shared_bytes, packer, slots, scalars, _, can_fail, matrices = step
                 if can_fail and _RECORD not in owners:
                     self._allocate(_Allocate(_RECORD, "the fault record", _RECORD_BYTES), places, owners)
                     self._plan.gpu.upload(places[_RECORD], np.zeros(_RECORD_BYTES, np.uint8))

@@ -78,8 +78,8 @@ class SimulatedGpu(Gpu):
     def tensor_map(self, address: int, matrix: Matrix) -> bytes:
         return tensor_map(address, matrix.item_bytes, matrix.shape, matrix.byte_strides, matrix.box)
 
-    def begin(self, foreign_streams: Collection[int]) -> object:
+    def begin(self, streams: Collection[int], allocates: bool) -> object:
         return None
 
-    def end(self, foreign_streams: Collection[int]) -> None:
+    def end(self, streams: Collection[int], own: object) -> None:
         pass

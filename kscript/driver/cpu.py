@@ -95,7 +95,7 @@ class CpuCompiled(Compiled):
                 apart = [array.copy() if at in inputs else array for at, array in enumerate(arrays)]
                 return self._run(apart, (), values)
             dispatcher = self._load(variant)
-            dispatcher.route(variant.loaded, layouts, aliases, most_elements)
+            dispatcher.route(variant.loaded.record, layouts, aliases, most_elements)
             outcome = dispatcher.run(variant.loaded, arrays, elements, values)
             if outcome is not NotImplemented:
                 return outcome

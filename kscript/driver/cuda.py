@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,11 +11,17 @@ import numpy as np
 
 from kscript.driver.compiled import Arrangement, Compiled, Variant
 from kscript.ir.launches import WIDEST_ACCESS
+from kscript.ir.limits import deep_recursion
 from kscript.runtime import arrays as device_arrays
+from kscript.runtime import dlpack
 from kscript.runtime.arguments import Aliases, Array, Layout, find_aliases, layout_of
 from kscript.runtime.arrays import DeviceArray
 from kscript.runtime.device import device_named
 from kscript.runtime.interface import Binary
+from kscript_cpu.callable import native_calls
+from kscript_cpu.native import Dispatcher
+from kscript_cpu.replay import Replays
+from kscript_cpu.support import introduce
 from kscript_cuda import foreign
 from kscript_cuda.arguments import Argument, argument, summarize
 from kscript_cuda.device import Gpu
@@ -34,7 +41,10 @@ class _KnownCall(NamedTuple):
     gaps: tuple[tuple[int, int, int, int], ...]
 
 
+@native_calls
 class CudaCompiled(Compiled):
+    _has_run = False  # What quickens later calls waits for the second, since it takes time to set up.
+
     def _generate(self, scheduled: Function, may_alias: frozenset[Buffer]) -> Binary:
         from kscript.lower.gpu.pipeline import lower
         from kscript_cuda.generate import generate
@@ -65,8 +75,19 @@ class CudaCompiled(Compiled):
     def _known_calls(self) -> dict[Hashable, _KnownCall]:
         return {}
 
+    @functools.cached_property
+    def _replays(self) -> dict[Arrangement, Replays]:
+        return {}
+
+    @functools.cached_property
+    def _dispatcher(self) -> Dispatcher:
+        """No call counts as large, because a launch must hold the GIL while it uses its parameters."""
+        return Dispatcher(self.interface._replace(large=sys.maxsize), dlpack.CUDA)
+
     def _forget_calls(self) -> None:
         self._known_calls.clear()
+        for replays in self._replays.copy().values():
+            replays.forget()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs or (outcome := self.repeat(args)) is NotImplemented:
@@ -102,10 +123,11 @@ class CudaCompiled(Compiled):
                 moved[position] = Argument.of(device_arrays.array(each.array, gpu.name))
         for source, destination in aliases:
             moved[source] = moved[destination]
-        streams = {each.stream for each in given} - {0, foreign.UNKNOWN_STREAM}
-        run = self._prepare(moved, aliases)
+        streams = {max(each.stream, 0) for each in moved if each.address}
+        run, waits = self._prepare(moved, aliases), any(each.stream == foreign.UNKNOWN_STREAM for each in given)
+        can_repeat = run is not None and not waits and not any(each.is_on_host for each in given)
         if run is None:
-            key = None
+            streams.add(0)
             for source in inputs:
                 moved[source] = self._copy(moved[source], streams)
             run = self._prepare(moved, ())
@@ -117,11 +139,28 @@ class CudaCompiled(Compiled):
         for parameter, each, copy in zip(interface.parameters, given, moved, strict=True):
             if parameter.written and each.is_on_host:
                 device_arrays.copy(each.array, copy.owner)
-        if any(each.stream == foreign.UNKNOWN_STREAM for each in given):
+        if waits:
             gpu.synchronize()
-        if key is not None and on_device:
-            self._remember(key, run, given, aliases)
+        if can_repeat and on_device and self._has_run:
+            self._record(run, given, aliases)
+            if key is not None:
+                self._remember(key, run, given, aliases)
+        self._has_run = True
         return outcome
+
+    def _record(self, run: Run, given: Sequence[Argument], aliases: Aliases) -> None:
+        """Let the native entry make such calls."""
+        if (context := self._gpu.native_context) and (recording := run.recording()):
+            arrays = [each.array for each in given]
+            arrangement = Arrangement(tuple(map(layout_of, arrays)), aliases)
+            with deep_recursion():
+                for each in given:
+                    if each.address:
+                        introduce(each.owner, each.array)
+                replays = self._replays.setdefault(arrangement, Replays(context))
+                replays.add(recording, arrays, [each.address for each in given])
+                self._dispatcher.route(replays.code, *arrangement, sys.maxsize)
+                self._dispatcher.attach(self)
 
     def _remember(self, key: Hashable, run: Run, given: Sequence[Argument], aliases: Aliases) -> None:
         reach = [np.subtract(np.lib.array_utils.byte_bounds(each.array), each.address).tolist() for each in given]
@@ -154,12 +193,12 @@ class CudaCompiled(Compiled):
     def _copy(self, original: Argument, streams: set[int]) -> Argument:
         """With the same strides."""
         low, high = np.lib.array_utils.byte_bounds(original.array)
-        self._gpu.begin(streams)
+        own = self._gpu.begin(streams, allocates=True)
         try:
             address, owner = self._gpu.allocate(high - low)
             self._gpu.copy(address, low, high - low)
         finally:
-            self._gpu.end(())
+            self._gpu.end((), own)
         return original.moved_to(address + original.address - low, owner)
 
     def _launch(self, run: Run, addresses: list[int], streams: set[int], results_stay: bool) -> Any:
@@ -168,13 +207,13 @@ class CudaCompiled(Compiled):
             DeviceArray(gpu, shape, output.dtype) for output, shape in zip(outputs, run.result_shapes, strict=True)
         ]
         try:
-            stream = gpu.begin(streams)
+            stream = gpu.begin(streams, run.allocates)
             try:
                 temporaries = run(
                     addresses + [each.memory.address for each in results] if results else addresses, stream
                 )
             finally:
-                gpu.end(streams)
+                gpu.end(streams, stream)
         except gpu.failure as error:
             raise gpu.explain(error) from None
         del temporaries

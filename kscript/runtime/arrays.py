@@ -1,5 +1,6 @@
 """Arrays that stay on a device, and copies between devices."""
 
+import functools
 import math
 from typing import Any
 
@@ -46,8 +47,6 @@ class HostArray(np.ndarray[Any, Any], Array):
 class DeviceArray(Array):
     """A dense array in the memory of `home`. `memory.view()` describes it to the argument checks."""
 
-    __slots__ = ("__weakref__", "home", "memory")
-
     def __init__(
         self, home: Device, shape: tuple[int, ...], dtype: DType, within: tuple[int, object] | None = None
     ) -> None:
@@ -55,6 +54,11 @@ class DeviceArray(Array):
         byte_strides = tuple(math.prod(shape[axis + 1 :]) * dtype.bytes for axis in range(len(shape)))
         self.home = home
         self.memory = dlpack.Borrowed(address, dtype, shape, byte_strides, True, owner)
+
+    @functools.cached_property
+    def _cuda_view(self) -> NumpyArray | None:
+        """What the native entry reads."""
+        return self.memory.view() if self.home.dlpack_device[0] == dlpack.CUDA else None
 
     @property
     def device(self) -> str:

@@ -3,15 +3,40 @@
 import functools
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from kscript.runtime import dlpack
 from kscript.runtime.arguments import Array
 
 # The module whose `open_device(name)` gives each device but "cpu", which needs none.
 _MODULES = dict.fromkeys(("cuda", "cuda-sim"), "kscript_cuda.device")
+
+
+class NativeContext(NamedTuple):
+    """Native code launches between the C calls `push(handle)` and `pop(&handle)`, on the default stream.
+
+    It may do so only while the list whose `id` is `streams_in_use` is empty.
+    """
+
+    handle: int
+    push: int
+    pop: int
+    streams_in_use: int
+
+
+class Recording(NamedTuple):
+    """A call that is the one launch `function(*arguments)`, among which are the packed `parameters`.
+
+    It serves any call with the same shapes and `fixed_scalars`, once each argument is written at its one of `places`.
+    """
+
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
+    parameters: bytearray
+    places: Mapping[int, int]
+    fixed_scalars: Collection[int]
 
 
 class Device(ABC):

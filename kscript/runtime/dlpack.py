@@ -42,7 +42,8 @@ class _Versioned(ctypes.Structure):
 class _ExchangeTable(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_uint32) for name in ("major", "minor")),
-        *((name, ctypes.c_int64) for name in ("previous", "allocate", "from_python", "to_python", "describe")),
+        *((name, ctypes.c_int64) for name in ("previous", "allocate", "from_python", "to_python")),
+        *((name, ctypes.c_int64) for name in ("describe", "current_stream")),
     )
 
 
@@ -116,13 +117,18 @@ def _contents(capsule: object) -> tuple[Tensor, int | None]:
     return managed.tensor, managed.flags
 
 
-def describing_function(kind: type) -> int:
-    """The address of the C function with which this type fills in a `Tensor` for an instance, or 0."""
+def exchange_table(kind: type) -> _ExchangeTable:
+    """The addresses of this type's C functions, which are 0 if it has none."""
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
     if type(capsule).__name__ != "PyCapsule":
-        return 0
+        return _ExchangeTable()
     table = _ExchangeTable.from_address(capsule_address(capsule))
-    return int(table.describe) if table.major == _VERSION[0] else 0
+    return table if table.major == _VERSION[0] else _ExchangeTable()
+
+
+def describing_function(kind: type) -> int:
+    """The address of the C function with which this type fills in a `Tensor` for an instance, or 0."""
+    return int(exchange_table(kind).describe)
 
 
 def described(value: object) -> Tensor:

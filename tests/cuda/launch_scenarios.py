@@ -1,6 +1,7 @@
 """The launch path through the real pycuda. `test_launch` runs this file in a process of its own."""
 
 import atexit
+import ctypes
 import gc
 import sys
 import threading
@@ -13,7 +14,9 @@ import pytest
 import kscript as ks
 from cuda import stand_in_driver
 from cuda.kernels import add, gather, half_matmul, scaled_sum
+from kscript.driver.cuda import CudaCompiled
 from kscript.runtime import dlpack
+from language.support import parse
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +61,58 @@ def test_a_plain_call_runs_where_its_arrays_are_and_a_repeat_only_launches(rng, 
     add(*arrays)
     assert driver.names() == ["CtxPushCurrent", "LaunchKernel", "CtxPopCurrent"]
     np.testing.assert_array_equal(arrays[2].numpy(), a + b)
+
+
+@pytest.fixture
+def python_calls(monkeypatch):
+    """One item for each call that Python launched."""
+    calls, launch = [], CudaCompiled._launch
+    monkeypatch.setattr(CudaCompiled, "_launch", lambda *args: calls.append(args[0]) or launch(*args))
+    return calls
+
+
+AXPY = """
+def axpy(scale: ks.float32, x: ks.float32[N], y: ks.float32[N], shift: int = 0, *, step: ks.int8 = 1):
+    for i in range(N - shift):
+        y[i] = x[i + shift] * scale + step
+"""
+
+
+def test_later_calls_stay_native_with_other_addresses_and_scalars(rng, python_calls):
+    axpy, (x, y, z) = parse(AXPY), vectors(rng)
+    for _ in range(2):
+        axpy(1.0, *on_gpu(x, y))
+    python_calls.clear()
+    arrays = on_gpu(z, y)
+    axpy(3, y=arrays[1], x=arrays[0], step=-5)
+    np.testing.assert_array_equal(arrays[1].numpy(), z * 3 - 5)
+    assert not python_calls
+
+
+def test_the_native_entry_leaves_every_other_call_to_python(rng):
+    axpy, (x, y, _) = ks.build(parse(AXPY), "cuda"), vectors(rng)
+    (whole,) = on_gpu(np.concatenate([x, y, [0]], dtype=np.float32))
+    first, second, unaligned = (whole.part(start, (1000,), "float32") for start in (0, 4000, 4004))
+    for _ in range(3):
+        axpy(1.0, first, second)
+    axpy(2.0, first, second, 1)
+    np.testing.assert_array_equal(second.numpy(), [*(x[1:] * 2 + 1), x[-1] + 1])
+    axpy(4.0, first, unaligned)
+    np.testing.assert_array_equal(unaligned.numpy(), x * 4 + 1)
+    axpy(8.0, x, y)
+    np.testing.assert_array_equal(y, x * 8 + 1)
+    for error, arguments in (
+        (ValueError, (unaligned, second)),
+        (ValueError, (first, whole)),
+        (TypeError, (first, ks.array(y, "cuda-sim"))),
+        (TypeError, (first, whole.part(4000, (1000,), "int32"))),
+    ):
+        with pytest.raises(error):
+            axpy(1.0, *arguments)
+    on_cpu = ks.build(add, "cpu")
+    on_cpu(x, x, y)
+    with pytest.raises(TypeError, match="built for the CPU"):
+        on_cpu(first, first, second)
 
 
 def test_scalars_temporaries_and_results_use_pooled_memory(rng, driver):
@@ -107,7 +162,7 @@ AROUND_LAUNCH = [
 
 def test_the_array_interface_needs_no_copy_and_keeps_the_order_of_streams(rng, driver):
     a, b, c = vectors(rng)
-    arrays = on_gpu(a, b, c)
+    *arrays, ours = on_gpu(a, b, c, b[::2])
 
     class EveryOther:
         def __init__(self, array):
@@ -116,8 +171,10 @@ def test_the_array_interface_needs_no_copy_and_keeps_the_order_of_streams(rng, d
         __cuda_array_interface__ = property(lambda self: self.described)
 
     driver.calls.clear()
-    add(*map(EveryOther, arrays))
-    assert streams_in_order(driver) == AROUND_LAUNCH
+    for _ in range(3):
+        add(*map(EveryOther, arrays))
+    add(EveryOther(arrays[0]), ours, EveryOther(arrays[2]))
+    assert streams_in_order(driver) == [("LaunchKernel", 77)] * 3 + AROUND_LAUNCH
     assert not any("Memcpy" in name or "Synchronize" in name for name in driver.names())
     c[::2] = a[::2] + b[::2]
     np.testing.assert_array_equal(arrays[2].numpy(), c)
@@ -159,19 +216,52 @@ def test_tensors_with_torchs_interface_follow_its_current_stream(rng, driver, mo
     a, b, c = vectors(rng)
     tensors = list(map(TorchTensor, arrays := on_gpu(a, b, c)))
     driver.calls.clear()
-    add(*tensors)
-    add(*tensors)
-    assert streams_in_order(driver) == AROUND_LAUNCH * 2 and len(tensors[0].streams) == 1
+    for _ in range(4):
+        add(*tensors)
+    assert streams_in_order(driver) == [("LaunchKernel", 77)] * 4 and len(tensors[0].streams) <= 2
     np.testing.assert_array_equal(arrays[2].numpy()[1:], (a + b)[1:])
+
+
+def test_tensors_with_dlpacks_c_functions_stay_native_on_the_default_stream(rng, driver, python_calls):
+    current, shape, strides = [0], ctypes.c_int64(999), ctypes.c_int64(1)
+
+    @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.POINTER(dlpack.Tensor))
+    def describe(tensor, out):
+        about = tensor.memory.address, dlpack.CUDA, 0, 1, dlpack.type_code(tensor.memory.dtype)
+        out[0] = dlpack.Tensor(*about, ctypes.addressof(shape), ctypes.addressof(strides))
+        return 0
+
+    @ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_int64))
+    def current_stream(device_type, device, out):
+        out[0] = current[0]
+        return 0
+
+    table = (ctypes.c_void_p * 7)(1, 0, 0, 0, 0, *(ctypes.cast(f, ctypes.c_void_p) for f in (describe, current_stream)))
+    new_capsule = dlpack.python_function("PyCapsule_New", ctypes.py_object, *[ctypes.c_void_p] * 3)
+
+    class Exchanging(Tensor):
+        __dlpack_c_exchange_api__, __iadd__ = new_capsule(table, None, None), None
+        __cuda_array_interface__ = property(lambda self: {"stream": current[0] or 1, "typestr": "V"})
+
+    a, b, c = vectors(rng)
+    for _ in range(2):
+        add(*map(Exchanging, on_gpu(a, b, c)))
+    python_calls.clear()
+    add(*map(Exchanging, arrays := on_gpu(a, c, b)))
+    assert not python_calls
+    np.testing.assert_array_equal(arrays[2].numpy()[1:], (a + c)[1:])
+    current[0] = 77
+    add(*map(Exchanging, arrays))
+    assert streams_in_order(driver)[-1] == ("LaunchKernel", 77)
 
 
 def test_queues_have_streams_of_their_own(rng, driver):
     a, b, c = vectors(rng)
     arrays = on_gpu(a, b, c)
     with ks.Queue("cuda") as queue:
-        queue.submit(add, *arrays)
-    ((_, stream),) = streams_in_order(driver)
-    assert stream != 0
+        for _ in range(3):
+            queue.submit(add, *arrays)
+    assert [stream != 0 for _, stream in streams_in_order(driver)] == [True] * 3
     np.testing.assert_array_equal(arrays[2].numpy(), a + b)
 
 

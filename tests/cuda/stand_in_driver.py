@@ -123,8 +123,8 @@ class Driver:
 
     def ModuleLoadDataEx(self, address, image, count, options, values, *_):
         ptx = ctypes.string_at(image)
-        _give(values + 8, 0)  # the lengths of the two logs
-        _give(values + 24, 0)
+        for length in range(1, count & 0xFFFFFFFF, 2):  # of each log
+            _give(values + 8 * length, 0)
         if subprocess.run(["ptxas", "-arch=sm_90a", "-o", os.devnull, "-"], input=ptx).returncode:
             return INVALID_PTX
         return self._new(address, thing=parse(ptx.decode()))
