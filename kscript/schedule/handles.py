@@ -73,10 +73,12 @@ def find_buffer(kernel: Function, block: Block, buffer: object, side: str, eithe
         return find_buffer(kernel, block, buffer[1], buffer[0])
     choices = (inputs if side == "read" else outputs)(kernel, block)
     if type(buffer) is int and 0 <= buffer < len(choices):
-        return choices[buffer]
+        buffer = choices[buffer].name
     if either:
         choices = list(dict.fromkeys(outputs(kernel, block) + inputs(kernel, block)))
     for choice in choices:
+        if choice.name == buffer and choice.container:
+            raise Unproved(f"{buffer} is a {choice.container}, and this step takes an array")
         if choice.name == buffer:
             return choice
     verb = "use" if either else side

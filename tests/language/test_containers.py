@@ -217,6 +217,12 @@ def test_a_gpu_refuses_containers():
         ks.build(positives.specialize(np.ones(3)), "cuda-sim")
 
 
+def test_a_schedule_cannot_cache_a_container():
+    sch = ks.Schedule(parse("def f(c: ks.List[ks.int64], out: ks.int64[1]):\n    out[0] = c[0]"))
+    with pytest.raises(ks.ScheduleError, match="takes an array"):
+        sch.cache_read("out", "c", "local")
+
+
 def test_timing_leaves_a_container_as_it_was():
     items = ks.List([1])
     assert ks.benchmark(parse("def f(c):\n    c.append(2)"), items).median > 0
