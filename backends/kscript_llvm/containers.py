@@ -44,7 +44,7 @@ def _fault(access: Access, handle: Load, place: Value | None) -> Fault:
 def _in_one_lane(emitter: "ExpressionEmitter", call: Call, handle: Value, args: list[Value]) -> Value:
     function, access, cell = emitter.function, ACCESSES[call.name], call.args[0]
     assert isinstance(cell, Load)
-    value = _word(emitter, args.pop()) if access.use in ("write", "read or default") else None
+    value = _word(emitter, args.pop()) if access.takes_value else None
     places = [_word(emitter, place, is_key=True) for place in args]
     routine = global_name(ROUTINE_PREFIX + access.routine)
     word = Value(INT64, function.call("i64", routine, *(each.typed for each in (handle, *places))))

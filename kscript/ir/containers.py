@@ -47,6 +47,10 @@ class Access:
     def changes(self) -> bool:
         return self.use in ("write", "change")
 
+    @property
+    def takes_value(self) -> bool:
+        return self.use in ("write", "read or default")
+
 
 ACCESSES = {
     "length": Access("{len}({0})", "length", "word"),

@@ -198,9 +198,13 @@ def reads_memory(*roots: Expr) -> bool:
     return any(isinstance(expr, Load) for expr in subexpressions(*roots))
 
 
+def is_fixed(*roots: Expr) -> bool:
+    """Whether the values are known as soon as the kernel is called."""
+    return not reads_memory(*roots) and all(var.role != "index" for var in variables(*roots))
+
+
 def has_fixed_shape(buffer: Buffer) -> bool:
-    """Whether the shape is known as soon as the kernel is called."""
-    return not reads_memory(*buffer.shape) and all(var.role != "index" for var in variables(*buffer.shape))
+    return is_fixed(*buffer.shape)
 
 
 def jumps(body: Body, kinds: tuple[str, ...] = ("break", "continue")) -> bool:

@@ -17,7 +17,7 @@ from kscript.ir.nodes import Buffer, Const, Expr, Load, Var
 from kscript.ir.promotion import Value
 from kscript.ir.scalars import as_dtype
 from kscript.ir.sizes import SizeExpr
-from kscript.ir.traverse import reads_memory, variables
+from kscript.ir.traverse import is_fixed
 from kscript.te.formula import Formula, Operand, const, integer
 
 Extent: TypeAlias = int | SizeExpr | Formula
@@ -87,7 +87,7 @@ def _extents(shape: Extent | Sequence[Extent]) -> tuple[tuple[Extent, ...], tupl
     sizes = tuple(integer(size, "a size")[0] for size in given)
     if any(isinstance(size, Const) and size.value < 0 for size in sizes):
         raise KernelError(f"a size cannot be negative, but the shape is {given}")
-    if reads_memory(*sizes) or any(var.role == "index" for var in variables(*sizes)):
+    if not is_fixed(*sizes):
         raise KernelError(f"a tensor's shape is made of integers, sizes and scalar parameters, but this is {given}")
     return tuple(int(size) if isinstance(size, np.integer) else size for size in given), sizes
 

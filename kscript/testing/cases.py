@@ -11,9 +11,10 @@ from kscript.ir.nodes import Buffer, Var
 from kscript.ir.traverse import variables
 from kscript.testing import values
 from kscript.testing.bounded import Array, Freedom
+from kscript.testing.containers import from_columns
 from kscript.testing.domain import Domain, Input, Steering
 from kscript.testing.evaluate import Evaluation, Invalid, ReadsUnwritten, TooLong
-from kscript.testing.layouts import STRIDING, Layout
+from kscript.testing.layouts import STRIDING, Layout, Placed, place
 from kscript.testing.plans import Choices, Plan
 from kscript.testing.values import Style
 
@@ -42,12 +43,22 @@ class Case:
         typed = any(param.value is var and not param.weak for param in domain.function.params)
         return self.scalars[var][0] if typed else self.scalars[var].item()
 
-    def arguments(self, domain: Domain) -> dict[str, Any]:
-        """Fresh copies, by parameter."""
-        return {
-            value.name: self.arrays[value].copy() if isinstance(value, Buffer) else self.scalar(domain, value)
-            for value in domain.inputs
-        }
+    def arguments(self, domain: Domain, plain: bool = False) -> dict[str, Any]:
+        """Fresh copies, by parameter. If `plain`, lists and dicts are Python's own."""
+
+        def argument(value: Input) -> Any:
+            if isinstance(value, Var):
+                return self.scalar(domain, value)
+            if value.container:
+                return from_columns(value, [self.arrays[column] for column in domain.columns[value]], plain)
+            return self.arrays[value].copy()
+
+        return {param.name: argument(param.value) for param in domain.params}
+
+    def placed(self, domain: Domain) -> dict[Buffer, Placed]:
+        """Guarded copies of the arrays, in their layouts."""
+        arrays = {buffer: array for buffer, array in self.arrays.items() if not domain.is_column(buffer)}
+        return {buffer: place(array, self.layouts.get(buffer, Layout.DENSE)) for buffer, array in arrays.items()}
 
 
 class CaseMaker:

@@ -13,7 +13,6 @@ from kscript.testing.bounded import Freedom
 from kscript.testing.cases import Case, CaseMaker
 from kscript.testing.domain import Domain
 from kscript.testing.evaluate import Invalid
-from kscript.testing.layouts import Layout, place
 from kscript.testing.oracles import NoAnswer, ReferenceOracle, SourceOracle
 from kscript.testing.plans import (
     Choices,
@@ -89,7 +88,8 @@ class Checker:
         self.seed = _fresh_seed() if seed is None else seed
         oracle = SourceOracle(domain, kernel) if reference is None else ReferenceOracle(domain, reference)
         allowance = _SOURCE_ALLOWANCE if reference is None else _REFERENCE_ALLOWANCE
-        maker = CaseMaker(domain, Choices(domain, sizes, elements), oracle.outputs, allowance, reference is None)
+        choices = Choices(domain, sizes, elements, empty=filter(domain.is_column, oracle.outputs))
+        maker = CaseMaker(domain, choices, oracle.outputs, allowance, reference is None)
         self._trials = Trials(maker, oracle)
         self._styles = (*_ORDINARY_STYLES, *([Style.EXTREME] if reference is None else []))
         self._plans: list[Plan] = []
@@ -170,7 +170,7 @@ def _needless_refusal(trials: Trials, runner: Runner) -> Failure | None:
             answers = trials.oracle.expect(case, 0).arrays
         except NoAnswer:
             continue
-        if all(answer.shape == domain.shape(buffer, case.scalars) for buffer, answer in answers.items()):
+        if all(domain.is_column(b) or answer.shape == domain.shape(b, case.scalars) for b, answer in answers.items()):
             what = (
                 f"The kernel refuses these arguments: {error}. If it is meant to, say so with an assert on the sizes."
             )
@@ -212,7 +212,7 @@ def arguments(kernel: object, *, sizes: Sizes = None, elements: Elements = None)
             case: Case = maker.make(plan, Freedom())[0]
         except Invalid:
             hypothesis.reject()
-        placed = {b.name: place(array, case.layouts.get(b, Layout.DENSE)).array for b, array in case.arrays.items()}
+        placed = {buffer.name: placement.array for buffer, placement in case.placed(domain).items()}
         return tuple((case.arguments(domain) | placed).values())
 
     return plans(domain, choices, boundaries, _ORDINARY_STYLES).map(realised)

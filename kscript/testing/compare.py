@@ -37,8 +37,9 @@ class Standard:
         function, body = domain.function, domain.program.body
         self._independent = independent = oracle.is_independent
         self._rearranged = function.fastmath or oracle.rounds_otherwise
-        typed = [param.value.dtype for param in function.params if not param.weak]
-        self._outputs = [buffer.dtype for buffer in function.arguments if buffer in domain.program.written]
+        weak = {param.value for param in domain.params if param.weak}
+        typed = [value.dtype for value in domain.inputs if value not in weak]
+        self._outputs = [buffer.dtype for buffer in domain.program.arrays(domain.results)]
         self._coarsest = _coarsest([*typed, *self._outputs]) or 1.0
         exprs = list(all_expressions(body))
         has_extremes = any(isinstance(e, ir.Binary) and e.op in ("min", "max") and e.dtype.is_float for e in exprs)

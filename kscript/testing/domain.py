@@ -3,14 +3,27 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from kscript.ir import nodes as ir
 from kscript.ir.build import ZERO, conjuncts
+from kscript.ir.containers import ACCESSES
 from kscript.ir.nodes import Buffer, Expr, For, Function, Load, Var
-from kscript.ir.traverse import all_expressions, find, operands, read_buffers, statements, subexpressions, variables
+from kscript.ir.traverse import (
+    all_expressions,
+    find,
+    is_fixed,
+    operands,
+    read_buffers,
+    statements,
+    subexpressions,
+    variables,
+    written_buffers,
+)
 from kscript.testing.bounded import Array, Freedom
+from kscript.testing.containers import to_columns
 from kscript.testing.evaluate import Evaluation, Invalid, Program
 
 Input = Buffer | Var
@@ -31,18 +44,32 @@ class Steering:
 
 
 class Domain:
-    """`sizes` are the symbolic sizes and the integer scalars that act like them."""
+    """`sizes` are the symbolic sizes and the integer scalars that act like them.
+
+    `inputs`, `buffers` and `written` have the columns of a list or a dict where `params` have the container itself.
+    `results` are the parameters that the kernel writes and then what it makes, and `returned` is what a call gives.
+    """
 
     def __init__(self, function: Function) -> None:
         self.function, self.program = function, Program(function)
-        self.inputs: list[Input] = [param.value for param in function.params]
+        self.params = [param for param in function.params if not param.made]
+        self.columns: Mapping[Input, tuple[Buffer, ...]] = dict(self.program.columns.items())
+        self.inputs: list[Input] = [x for param in self.params for x in self.columns.get(param.value, [param.value])]
         self.buffers = [value for value in self.inputs if isinstance(value, Buffer)]
-        self.read = set(read_buffers(self.program.body))
+        self.read = set(self.program.arrays(read_buffers(self.program.body)))
         self.written = [buffer for buffer in self.buffers if buffer in self.program.written]
         self.has_while = bool(find(ir.While, self.program.body))
-        self.steering = _steering(self.program.body, self.inputs)
+        steering = _steering(self.program.body, [param.value for param in self.params])
+        self.steering = {x: how for value, how in steering.items() for x in self.columns.get(value, [value])}
+        self.returned: list[Input] = [result.buffer for result in function.results]
+        for back in function.handed_back:
+            self.returned.insert(back.position, function.params[back.param].value)
+        passed = [param.value for param in self.params]
+        self.made = [x for x in self.returned if isinstance(x, Buffer) and x not in passed]
+        self.results = [x for x in written_buffers(self.program.body) if x in passed]
+        self.results = [*sorted(self.results, key=passed.index), *self.made]
 
-        shapes = [size for buffer in (*function.arguments, *function.temporaries) for size in buffer.shape]
+        shapes = [size for buffer in (*self.buffers, *self.made, *function.temporaries) for size in buffer.shape]
         self._conditions = [
             *((term, check.message) for check in function.requires for term in conjuncts(check.condition)),
             *((ir.Compare("ge", size, ZERO), "a shape is negative") for size in shapes if operands(size)),
@@ -52,6 +79,16 @@ class Domain:
         self.sizes = [var for var in dict.fromkeys(named) if var.dtype.is_integer]
         self.scalars = [value for value in self.inputs if isinstance(value, Var) and value not in self.sizes]
         self.constrained = variables(*(term for term, _ in self._conditions))
+
+    def is_column(self, buffer: Buffer) -> bool:
+        return any(buffer in columns for columns in self.columns.values())
+
+    def as_arrays(self, results: Mapping[Buffer, Any]) -> dict[Buffer, Any]:
+        """With the columns of each container in its place."""
+        found: dict[Buffer, Any] = {}
+        for buffer, value in results.items():
+            found |= to_columns(self.columns.get(buffer, [buffer]), value)
+        return found
 
     def values(self, exprs: Iterable[Expr], scalars: Mapping[Var, Array]) -> list[Array]:
         return Evaluation(self.program, Freedom()).values(exprs, scalars)
@@ -142,6 +179,9 @@ def _steering(body: ir.Body, inputs: list[Input]) -> dict[Input, Steering]:
                     found |= sources(expr.then, expr.otherwise)
                 case ir.Checked():
                     found |= sources(expr.value)
+                case ir.Call(name, (handle, *others)) if name in ACCESSES:
+                    found |= set() if ACCESSES[name].use == "word" else sources(handle)
+                    found |= sources(*others[-1:]) if ACCESSES[name].takes_value else set()
                 case _ if not isinstance(expr, ir.Compare):
                     found |= sources(*operands(expr))
         return found
@@ -167,7 +207,7 @@ def _steering(body: ir.Body, inputs: list[Input]) -> dict[Input, Steering]:
     both_ends = {source for loop in loops for source in sources(loop.start) & sources(loop.stop)}
     return {
         value: Steering(
-            tuple(size for size in limits[value] if all(var.role != "index" for var in variables(size))),
+            tuple(filter(is_fixed, limits[value])),
             value in bounding,
             value in both_ends,
         )

@@ -12,6 +12,7 @@ from kscript.analysis.inits import hoist_inits
 from kscript.arith.convert import to_expr, to_poly
 from kscript.ir import nodes as ir
 from kscript.ir.build import ONE
+from kscript.ir.containers import ACCESSES
 from kscript.ir.nodes import Body, Buffer, Expr, For, Function, Load, Stmt, Var
 from kscript.ir.reducers import REDUCERS, updated_cells
 from kscript.ir.traverse import (
@@ -31,6 +32,7 @@ from kscript.ir.traverse import (
 from kscript.lower.unblock import unblock
 from kscript.testing import bounded
 from kscript.testing.bounded import Array, Bounded, Freedom
+from kscript.testing.containers import Contents, columns_for
 from kscript.testing.memory import Memory
 
 _CONTINUE, _BREAK = 1, 2
@@ -80,8 +82,8 @@ def _tells_iteration(indices: Sequence[Expr], loop: For) -> bool:
     first, *others = map(to_poly, indices)
     step = to_poly(substitution({loop.var: ir.Binary("add", loop.var, ONE)})(indices[0])) - first
     moves = isinstance(constant := to_expr(step), ir.Const) and constant.value != 0
-    is_fixed = not reads_memory(indices[0]) and variables(indices[0]).isdisjoint(bound_inside(loop.body))
-    return moves and is_fixed and all(other == first for other in others)
+    is_outer = not reads_memory(indices[0]) and variables(indices[0]).isdisjoint(bound_inside(loop.body))
+    return moves and is_outer and all(other == first for other in others)
 
 
 def _is_independent(loop: For) -> bool:
@@ -102,17 +104,22 @@ def _is_independent(loop: For) -> bool:
 
 
 class Program:
-    """A kernel made ready for evaluation."""
+    """A kernel made ready for evaluation. `columns` stand for each list and dict, also among the `written`."""
 
     def __init__(self, function: Function) -> None:
         self.function = function
         self.body = unblock(hoist_inits(function).body)
         self.independent = {loop for loop in find(For, self.body) if _is_independent(loop)}
-        self.written = set(written_buffers(self.body))
+        self.columns = {handle: columns_for(handle) for handle in function.arguments if handle.container}
+        self.written = set(self.arrays(written_buffers(self.body)))
         self.step_work = {
             stmt: max(_STEP_WORK, _NODE_WORK * len(list(subexpressions(*expressions(stmt)))))
             for stmt in statements(self.body)
         }
+
+    def arrays(self, buffers: Iterable[Buffer]) -> list[Buffer]:
+        """With the columns of each container in its place."""
+        return [array for buffer in buffers for array in self.columns.get(buffer, (buffer,))]
 
 
 class Evaluation:
@@ -121,9 +128,10 @@ class Evaluation:
     def __init__(self, program: Program, freedom: Freedom, allowance: float = np.inf) -> None:
         self.program, self.freedom, self.allowance = program, freedom, allowance
         self.memory: dict[Buffer, Memory] = {}
+        self._containers: dict[Buffer, Contents] = {}
         self.work = 0
         self.counted_from_end = False
-        self._undecided = False
+        self.is_undecided = False
         self._in_reductions = replace(freedom, rearranged=True)
 
     def values(self, exprs: Iterable[Expr], scalars: Mapping[Var, Array]) -> list[Array]:
@@ -136,12 +144,15 @@ class Evaluation:
         function = self.program.function
         lanes = Lanes(1, dict(scalars.items()))
         self.memory = {buffer: Memory(buffer.dtype, array.shape, array) for buffer, array in arrays.items()}
+        self._containers = {handle: Contents(columns, arrays) for handle, columns in self.program.columns.items()}
         with np.errstate(all="ignore"):
-            for buffer in (*function.temporaries, *(result.buffer for result in function.results)):
+            for buffer in (*function.temporaries, *(result.buffer for result in function.results), *self._containers):
                 self._allocate(buffer, lanes, ())
             self._run(self.program.body, lanes)
-        if self._undecided:
-            for buffer in self.program.written.intersection(function.arguments):
+        for contents in self._containers.values():
+            self.memory |= contents.memories()
+        if self.is_undecided:
+            for buffer in self.program.written.intersection(self.program.arrays(function.arguments)):
                 self.memory[buffer].forget()
 
     def _spend(self, work: int) -> None:
@@ -161,7 +172,7 @@ class Evaluation:
         """A value that steers the run. If rounding could change it, no result is determined."""
         result = self._value(expr, lanes, self.freedom)
         if result.error is not None and result.error.any():
-            self._undecided = True
+            self.is_undecided = True
         return result.value
 
     def _cells(self, buffer: Buffer, indices: tuple[Expr, ...], lanes: Lanes) -> Array:
@@ -194,6 +205,8 @@ class Evaluation:
                 return self.memory[expr.buffer].load(self._readable(expr, lanes))
             case ir.Select():
                 return self._select(expr, lanes, freedom)
+            case ir.Call(name, (Load(handle), *_)) if name in ACCESSES:
+                return self._access(expr, handle, lanes, freedom)
             case ir.Checked():
                 index, size = self._decided(expr.value, lanes), self._decided(expr.size, lanes)
                 wrapped = np.where(expr.from_end & (index < 0), index + size, index)
@@ -212,6 +225,26 @@ class Evaluation:
             case ir.Cast():
                 return bounded.cast(args[0], expr.value.dtype, expr.dtype, freedom)
         return bounded.call(expr.name, args, expr.dtype, freedom)
+
+    def _access(self, call: ir.Call, handle: Buffer, lanes: Lanes, freedom: Freedom) -> Bounded:
+        """Only a loop that changes no container runs in lanes, which here take turns."""
+        operation, places = getattr(self._containers[handle], call.name), list(call.args[1:])
+        given = [self._value(places.pop(), lanes, freedom)] if ACCESSES[call.name].takes_value else []
+        arguments: list[list[object]] = [lanes.spread(self._decided(place, lanes)).tolist() for place in places]
+        for each in given:
+            values, errors = lanes.spread(each.value), lanes.spread(each.spread)
+            arguments.append([Bounded(values[[n]], errors[[n]] if errors[n] else None) for n in range(lanes.count)])
+        value, error = np.zeros(lanes.count, call.dtype.numpy), np.zeros(lanes.count)
+        for n in range(lanes.count):
+            try:
+                result = operation(*(argument[n] for argument in arguments))
+            except LookupError as missing:
+                raise Invalid(f"an index or a key is not in {handle.name}") from missing
+            if isinstance(result, Bounded):
+                value[n], error[n] = result.value[0], result.spread[0]
+            elif result is not None:
+                value[n] = result
+        return Bounded(value, error if error.any() else None)
 
     def _select(self, expr: ir.Select, lanes: Lanes, freedom: Freedom) -> Bounded:
         condition = self._value(expr.condition, lanes, freedom)

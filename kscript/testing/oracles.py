@@ -46,10 +46,6 @@ class Expected:
     troubles: set[str] = field(default_factory=set)
 
 
-def _results(domain: Domain) -> list[Buffer]:
-    return [*domain.written, *(result.buffer for result in domain.function.results)]
-
-
 class SourceOracle:
     """`outputs` are the arrays whose contents before the call must not matter."""
 
@@ -70,8 +66,7 @@ class SourceOracle:
     def expect(self, case: Case, work: float) -> Expected:
         call = self._kernel.py_func if work <= MAX_PYTHON_WORK else self._plain_loops
         with warnings.catch_warnings(action="ignore"):
-            arrays = call_with(self._domain.function, call, case.arguments(self._domain))
-        return Expected({buffer: arrays[buffer] for buffer in _results(self._domain)})
+            return Expected(call_with(self._domain, call, case.arguments(self._domain, plain=True)))
 
 
 def _is_single_operation(domain: Domain) -> bool:
@@ -92,12 +87,14 @@ class ReferenceOracle:
         self._domain, self._reference = domain, reference
         self._positional, self._keywords = self._wanted()
         self.rounds_otherwise = not _is_single_operation(domain)
-        self.outputs = {buffer for buffer in domain.written if buffer.name not in self._positional + self._keywords}
+        named = self._positional + self._keywords
+        unnamed = [result for result in domain.results if result not in domain.made and result.name not in named]
+        self.outputs = set(domain.program.arrays(unnamed))
 
     def _wanted(self) -> tuple[list[str], list[str]]:
         domain = self._domain
-        known = list(dict.fromkeys(value.name for value in (*domain.inputs, *domain.sizes)))
-        inputs = [value.name for value in domain.inputs if value not in domain.written]
+        known = list(dict.fromkeys([*(param.name for param in domain.params), *(size.name for size in domain.sizes)]))
+        inputs = [param.name for param in domain.params if param.value not in domain.results]
         try:
             parameters = list(inspect.signature(self._reference).parameters.values())
         except ValueError:
@@ -119,7 +116,7 @@ class ReferenceOracle:
 
     def expect(self, case: Case, work: float) -> Expected:
         given = {size.name: case.scalar(self._domain, size) for size in self._domain.sizes}
-        given |= case.arguments(self._domain)
+        given |= case.arguments(self._domain, plain=True)
         troubles: set[str] = set()
         try:
             with (
@@ -128,18 +125,18 @@ class ReferenceOracle:
             ):
                 positional = (given[name] for name in self._positional)
                 returned = self._reference(*positional, **{name: given[name] for name in self._keywords})
-        except (ArithmeticError, IndexError, ValueError) as error:
+        except (ArithmeticError, LookupError, ValueError) as error:
             raise NoAnswer(f"the reference raises {type(error).__name__}: {error}") from error
-        arrays = {buffer: _numbers(value) for buffer, value in self._matched(returned, given).items()}
-        return Expected({buffer: self._shaped(buffer, array, case) for buffer, array in arrays.items()}, troubles)
+        arrays = self._domain.as_arrays(self._matched(returned, given))
+        return Expected({buffer: self._shaped(buffer, _numbers(x), case) for buffer, x in arrays.items()}, troubles)
 
     def _matched(self, returned: object, given: Mapping[str, Any]) -> dict[Buffer, object]:
-        domain, results = self._domain, _results(self._domain)
-        if returned is None and results and not self.outputs and not domain.function.results:
+        domain, results = self._domain, self._domain.results
+        if returned is None and results and not self.outputs and not domain.made:
             return {buffer: given[buffer.name] for buffer in results}
         is_several = isinstance(returned, tuple) or (isinstance(returned, list) and len(results) > 1)
         values = [] if returned is None else list(returned) if is_several else [returned]  # type: ignore[call-overload]
-        if len(values) == len(domain.function.results) > 0:
+        if len(values) == len(domain.made) > 0:
             results = results[-len(values) :]
         if len(values) != len(results):
             raise TypeError(
@@ -149,6 +146,8 @@ class ReferenceOracle:
         return dict(zip(results, values, strict=True))
 
     def _shaped(self, buffer: Buffer, array: Array, case: Case) -> Array:
+        if self._domain.is_column(buffer):
+            return array if array.size else np.zeros(0, buffer.dtype.numpy)
         shape = self._domain.shape(buffer, case.scalars)
         if array.shape == shape or (array.size == 1 and set(shape) <= {1}):
             return array.reshape(shape)

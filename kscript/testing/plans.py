@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from itertools import chain, cycle
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from kscript.ir.nodes import Var
+from kscript.ir.nodes import Buffer, Var
+from kscript.ir.traverse import variables
 from kscript.testing.bounded import Array
 from kscript.testing.domain import Domain, Input
 from kscript.testing.layouts import STRIDING, Layout
@@ -46,9 +47,9 @@ def require_hypothesis() -> None:
 
 
 class Choices:
-    """What the user said about sizes and elements, by variable and by parameter."""
+    """What the user said about sizes and elements, by variable and by parameter. The `empty` columns have no items."""
 
-    def __init__(self, domain: Domain, sizes: Sizes, elements: Elements) -> None:
+    def __init__(self, domain: Domain, sizes: Sizes, elements: Elements, empty: Iterable[Buffer] = ()) -> None:
         from hypothesis import strategies as st
 
         symbolic = [size for size in domain.sizes if size.role == "size"]
@@ -63,6 +64,7 @@ class Choices:
             if not listed or not all(hasattr(n, "__index__") and (n >= 0 or size.role != "size") for n in listed):
                 raise ValueError(f"sizes gives {size.name} {choice!r}, not a size, a list of them or a strategy")
             self.sizes[size] = st.sampled_from([int(n) for n in listed])
+        self.sizes |= {size: st.just(0) for column in empty for size in variables(*column.shape)}
         for value, given in self.elements.items():
             if isinstance(given, tuple) and not (len(given) == 2 and given[0] <= given[1]):
                 raise ValueError(f"elements gives {value.name} {given!r}, but a range is written (lowest, highest)")

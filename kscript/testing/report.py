@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kscript.ir.dtypes import BFLOAT16, DType
+from kscript.ir.dtypes import BFLOAT16, BOOL, DType
 from kscript.ir.nodes import Buffer
 from kscript.ir.traverse import all_expressions
 from kscript.testing.bounded import Array, precision
@@ -62,17 +62,24 @@ def _snippet(domain: Domain, failure: Failure) -> list[str] | None:
         if (made := _array_lines(buffer, array)) is None:
             return None
         lines += made
-        if (layout := case.layouts.get(buffer, Layout.DENSE)) is not Layout.DENSE:
+        if (layout := case.layouts.get(buffer, Layout.DENSE)) is not Layout.DENSE and not domain.is_column(buffer):
             lines.append(f'{buffer.name} = ks.testing.laid_out({buffer.name}, "{layout.value}")')
     arguments = []
-    for param in function.params:
+    for param in domain.params:
+        if kind := getattr(param.value, "container", None):
+            columns = ", ".join(column.name for column in domain.columns[param.value])
+            types = ", ".join(f"ks.{'bool_' if dtype is BOOL else dtype}" for dtype in kind.elements)
+            lines.append(f"{param.name} = ks.{kind.kind}[{types}]({f'zip({columns})' if kind.key else columns})")
         text = param.name if isinstance(param.value, Buffer) else _number(case.scalars[param.value][0])
         arguments.append(f"{param.name}={text}" if param.keyword_only else text)
     call = f"{failure.runner.spelling}({', '.join(arguments)})"
-    if function.results:
-        names = ", ".join(result.buffer.name for result in function.results)
-        call = f"{names}{',' * (function.returns_tuple and len(function.results) == 1)} = {call}"
+    if domain.returned:
+        names = ", ".join(value.name for value in domain.returned)
+        call = f"{names}{',' * (function.returns_tuple and len(domain.returned) == 1)} = {call}"
     lines += ["with ks.testing.forced_threads():", f"    {call}"] if case.threaded else [call]
+    for name in (result.name for result in domain.results if result.container and result.container.key):
+        lines.append(f"{name}_keys, {name}_values = sorted({name}), [{name}[key] for key in sorted({name})]")
+    lines += filter(None, [failure.assertion])
     if isinstance(difference := failure.what, Difference):
         at, verdict = difference.first, difference.verdict
         got, wanted = _result_cell(domain, difference), _number(verdict.wanted[at])

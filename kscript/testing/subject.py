@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from kscript.target import Target, as_target
 from kscript.testing.bounded import Array
 from kscript.testing.cases import Case
 from kscript.testing.domain import Domain
-from kscript.testing.layouts import Layout, place
 
 
 class Misbehaved(Exception):
@@ -38,11 +37,6 @@ def unscheduled(thing: object) -> Kernel:
     kernel = thing if isinstance(thing, Kernel) else getattr(thing, "original", None) or getattr(thing, "kernel", None)
     if not isinstance(kernel, Kernel):
         raise TypeError(f"ks.testing takes a kernel, a Schedule or what ks.build returns, not {thing!r}")
-    if any(buffer.container for buffer in kernel.function.arguments):
-        raise TypeError(
-            f"ks.testing cannot draw cases for {kernel.__name__}, which has a list, a dict or a result whose length "
-            "depends on data; compare it with its py_func in a hypothesis test"
-        )
     return kernel
 
 
@@ -80,27 +74,25 @@ def subject_of(thing: Any, target: str | Target, strided: bool = True) -> Subjec
     return Subject(forced, functions, schedule, target, whole)
 
 
-def call_with(function: Function, call: Callable[..., Any], arguments: dict[str, Any]) -> dict[Buffer, Array]:
-    """Every array of the call as it stands afterwards, with the results."""
-    keywords = {param.name: arguments[param.name] for param in function.params if param.keyword_only}
+def call_with(domain: Domain, call: Callable[..., Any], arguments: dict[str, Any]) -> dict[Buffer, Array]:
+    """The results of a call, as arrays."""
+    keywords = {param.name: arguments[param.name] for param in domain.params if param.keyword_only}
     returned = call(*(value for name, value in arguments.items() if name not in keywords), **keywords)
-    handed_back = {back.position for back in function.handed_back}
-    results = returned if function.returns_tuple else (returned,)[: len(function.results)]
-    results = [value for position, value in enumerate(results) if position not in handed_back]
-    arrays = {param.value: arguments[param.name] for param in function.params if isinstance(param.value, Buffer)}
-    return arrays | {result.buffer: np.asarray(value) for result, value in zip(function.results, results, strict=True)}
+    values = {param.value: arguments[param.name] for param in domain.params}
+    values |= zip(domain.returned, returned if domain.function.returns_tuple else (returned,), strict=False)
+    arrays = domain.as_arrays({result: values[result] for result in domain.results})
+    return {b: np.asarray(x, b.dtype.numpy if domain.is_column(b) else None) for b, x in arrays.items()}
 
 
 def run(runner: Runner, domain: Domain, case: Case) -> dict[Buffer, Array]:
     """Call on guarded copies of the case's arrays."""
-    layouts = case.layouts if runner.strided or not case.is_strided else {}
-    placed = {buffer: place(array, layouts.get(buffer, Layout.DENSE)) for buffer, array in case.arrays.items()}
+    placed = (case if runner.strided or not case.is_strided else replace(case, layouts={})).placed(domain)
     before = {buffer: placement.storage.copy() for buffer, placement in placed.items()}
     arguments = case.arguments(domain) | {buffer.name: placement.array for buffer, placement in placed.items()}
     try:
         with forced_threads() if case.threaded else nullcontext():
-            arrays = call_with(domain.function, runner.call, arguments)
-    except (ArithmeticError, AssertionError, IndexError, ValueError) as error:
+            arrays = call_with(domain, runner.call, arguments)
+    except (ArithmeticError, AssertionError, LookupError, RuntimeError, ValueError) as error:
         raise Misbehaved(f"It raises {type(error).__name__} on arguments that are valid: {error}") from error
     for buffer, placement in placed.items():
         if buffer not in domain.written and not np.array_equal(placement.storage, before[buffer]):

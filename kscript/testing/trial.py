@@ -37,11 +37,12 @@ class Difference:
 
 @dataclass(frozen=True, slots=True)
 class Failure:
-    """`what` is a differing result, or else a sentence."""
+    """`what` is a differing result, or else a sentence, which an `assertion` in Python may show."""
 
     case: Case
     runner: Runner
     what: Difference | str
+    assertion: str = ""
 
 
 class Trials:
@@ -84,9 +85,11 @@ class Trials:
             except Misbehaved as error:
                 return Failure(case, runner, str(error))
             for buffer, answer in expected.arrays.items():
+                if self.domain.is_column(buffer) and evaluation is not None and evaluation.is_undecided:
+                    continue  # Rounding could change even its length.
                 if (got := arrays[buffer]).shape != answer.shape:
                     shapes = f"{buffer.name} has the shape {got.shape}, but {self.oracle.name} gives {answer.shape}."
-                    return Failure(case, runner, shapes)
+                    return Failure(case, runner, shapes, f"assert np.shape({buffer.name}) == {answer.shape}")
                 if (bits := (buffer, got.dtype, got.tobytes())) in passed:
                     continue
                 passed.add(bits)

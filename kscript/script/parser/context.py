@@ -30,7 +30,7 @@ from kscript.ir.nodes import (
     Var,
 )
 from kscript.ir.promotion import Value
-from kscript.ir.traverse import expressions, map_operands, operands, written_buffers
+from kscript.ir.traverse import expressions, is_fixed, map_operands, operands, written_buffers
 from kscript.script.parser.elements import Elements
 from kscript.script.parser.flow import (
     Binding,
@@ -43,7 +43,7 @@ from kscript.script.parser.flow import (
     scalar_buffer,
     unassigned,
 )
-from kscript.script.parser.knowledge import Knowledge, is_fixed
+from kscript.script.parser.knowledge import Knowledge
 from kscript.script.parser.values import Array, Cell, Computed, Container
 from kscript.script.source import Source
 

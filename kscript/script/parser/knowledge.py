@@ -9,14 +9,9 @@ from kscript.arith.convert import to_expr, to_poly
 from kscript.arith.poly import Poly
 from kscript.arith.simplify import simplify
 from kscript.ir.nodes import Compare, Expr, Var
-from kscript.ir.traverse import reads_memory, variables
+from kscript.ir.traverse import is_fixed
 
 Assumption: TypeAlias = tuple[Var, Expr, Expr] | Expr  # a loop variable with its bounds, or a condition
-
-
-def is_fixed(*exprs: Expr) -> bool:
-    """Whether the values are known as soon as the kernel is called."""
-    return not reads_memory(*exprs) and all(var.role != "index" for var in variables(*exprs))
 
 
 class Knowledge:

@@ -7,7 +7,7 @@ from kscript.ir import promotion
 from kscript.ir.containers import ContainerType
 from kscript.ir.nodes import Buffer, HandedBack, Load, Result, Store
 from kscript.ir.promotion import Value
-from kscript.ir.traverse import has_fixed_shape
+from kscript.ir.traverse import has_fixed_shape, is_fixed
 from kscript.script.parser import arrays, containers
 from kscript.script.parser.context import Context
 from kscript.script.parser.values import Array, Computed, Container, describe
@@ -66,7 +66,7 @@ class Results:
         context, span = self._context, self._span
         if isinstance(array, Array) and array.locate is None and self._is_free(array.buffer):
             self.allocated.append(Result(array.buffer))
-        elif has_fixed_shape(Buffer("", array.dtype, array.shape)):
+        elif is_fixed(*array.shape):
             self.allocated.append(
                 Result(arrays.stored(context, arrays.as_operand(context, array, span), "result", span).buffer)
             )

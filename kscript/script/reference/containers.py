@@ -64,7 +64,8 @@ class TypedDict(MutableMapping[Any, Any]):
         return convert(self.plain[self._sought(key)], self.kind.value.numpy)
 
     def __setitem__(self, key: Value, value: Value) -> None:
-        self.plain[convert(key, self._key_type).item()] = convert(value, self.kind.value.numpy).item()
+        stored = convert(key, self._key_type)
+        self.plain[(abs(stored) if stored == 0 else stored).item()] = convert(value, self.kind.value.numpy).item()
 
     def __delitem__(self, key: Value) -> None:
         del self.plain[self._sought(key)]
