@@ -15,7 +15,7 @@ from kscript.ir.traverse import find, free_names
 from kscript.target import Target
 from kscript_cuda import effects, tensor_cores
 from kscript_cuda.device import MAP_BYTES, MAP_PADDING
-from kscript_cuda.remainder import remainder
+from kscript_cuda.functions import exponential, remainder
 from kscript_llvm.abi import Fault, Module, Status
 from kscript_llvm.builder import FunctionBuilder, ModuleBuilder
 from kscript_llvm.indices import Operand, as_index, counter_index
@@ -248,6 +248,8 @@ class _KernelEmitter(StatementEmitter):
     def _translate(self, expr: Expr) -> Operand:
         if isinstance(expr, Call) and expr.name == "fmod" and expr.dtype.bits > 16:
             return remainder(self.ops, *map(self.value, expr.args))
+        if isinstance(expr, Call) and expr.name in ("exp", "exp2") and expr.dtype is FLOAT32:
+            return exponential(self.ops, self.value(expr.args[0]), base_two=expr.name == "exp2")
         if isinstance(expr, Binary) and expr.op in ("shl", "shr") and expr.dtype.bits == 64:
             if not isinstance(expr.right, Const):
                 return self._shift(expr)

@@ -122,9 +122,8 @@ class Plan:
                         matrices = [
                             (at, Matrix(item, tuple(map(value, shape)), tuple(box))) for at, item, shape, box in maps
                         ]
-                        geometry = extents, (block[0], block[1], block[2]), shared_bytes
                         packing = struct.Struct(f"<{len(slots)}Q"), slots, b"".join(packed), places
-                        yield _Launch(name, *geometry, *packing, can_fail, tuple(matrices))
+                        yield _Launch(name, extents, tuple(block), shared_bytes, *packing, can_fail, tuple(matrices))
 
     def _grid(self, x: int, y: int, z: int) -> Extents:
         for axis, extent in zip(BLOCK_AXES, (x, y, z), strict=True):

@@ -51,6 +51,15 @@ def test_results_at_small_sizes(name, target):
     check(shrunk(CASES[name]), target)
 
 
+@pytest.mark.parametrize(("name", "length"), [("softmax", 255), ("softmax", 4100), ("layer_norm", 1024)])
+def test_rows_that_stay_in_registers(name, length, target):
+    check(CASES[name].at(M=5, N=length), target)
+
+
+def test_a_softmax_reads_and_writes_each_cell_once():
+    assert re.findall(r"(ld|st)\.global\S*", ptx_of("softmax")) == ["ld"] * 4 + ["st"] * 4
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_results_at_full_size(name):

@@ -1,5 +1,6 @@
 """Picks a rule for each loop nest. Whatever no rule takes still runs, on one thread."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import takewhile
 
@@ -18,10 +19,14 @@ from kscript.auto.reductions import widen_totals
 from kscript.ir.launches import MOST_THREADS, WARP
 from kscript.ir.nodes import Block, For, LoopKind, Unravel
 from kscript.ir.traverse import find
+from kscript.lower.gpu.resident import MOST_CELLS
 
 _RECOMPUTED_OPERATIONS = 200  # A GPU computes much in the time that it takes to store a cell and read it again.
 _LONG_ROW = 512
 _SHORT_ROW = 16
+_ROW_LENGTHS = (_SHORT_ROW - 1, 256, 1024, 2048, 4096, 8192, 16384)  # the longest of each class, found in 3 questions
+_USUAL_ROW = 4096
+_BYTES_IN_FLIGHT = 64  # for each thread
 _LONG_COLUMN = 64
 _TALL = 1024  # rows, beyond half as many as there are columns
 _COLUMN_WARPS = 16
@@ -171,10 +176,12 @@ def _with_rows(plan: Planner, nest: Nest, rows: list[For]) -> None:
                 plan.done.update(_blocks(part.loop))
             return None
         return thread_for_each(plan, nest, rows)
-    if plan.at_least(length, _LONG_ROW):
+    if len(nest.children) > 1:
+        _swept_rows(plan, nest, rows, along, length)
+    elif plan.at_least(length, _LONG_ROW):
         is_few = is_one_reduction and not nest.depth and not plan.at_least(volume(rows), _MANY_ROWS)
         if not (is_few and reduce_in_pieces(plan, nest, rows)):
-            _block_for_each(plan, nest, rows, along, _threads_for_row(plan, nest, length))
+            _block_for_each(plan, nest, rows, along, threads_for(length // 8, THREADS if length.constant else 128))
     elif plan.at_least(length, _SHORT_ROW):
         _block_for_each(plan, nest, rows, along, WARP)
     else:
@@ -182,13 +189,21 @@ def _with_rows(plan: Planner, nest: Nest, rows: list[For]) -> None:
     return None
 
 
-def _threads_for_row(plan: Planner, nest: Nest, length: Poly) -> int:
-    """Rows that are read again get so many that the rows in progress stay in the first-level cache."""
-    if len(nest.children) < 2:
-        return threads_for(length // 8, THREADS if length.constant else 128)
-    if length.constant:
-        return threads_for(length // 8, MOST_THREADS)
-    return next((threads for threads in (128, 512) if not plan.at_least(length, 16 * threads, False)), MOST_THREADS)
+def _swept_rows(plan: Planner, nest: Nest, rows: list[For], along: For, length: Poly) -> None:
+    """Rows that several loops pass over get just enough threads for lowering to keep them in registers."""
+
+    def is_within(most: int) -> bool:
+        return not plan.at_least(length, most + 1, usually=most < _USUAL_ROW)
+
+    found = bisect_left(_ROW_LENGTHS, True, key=is_within)
+    if found == 0:
+        thread_for_each(plan, nest, rows)
+    elif found == len(_ROW_LENGTHS):
+        _block_for_each(plan, nest, rows, along, MOST_THREADS)
+    else:
+        cells = min(_BYTES_IN_FLIGHT // min(nest.element_bytes, 4), MOST_CELLS)
+        threads = min(max(_ROW_LENGTHS[found] // cells, WARP), _ROW_LENGTHS[-1] // MOST_CELLS)
+        _block_for_each(plan, nest, rows, along, threads)
 
 
 def _warps_share_columns(plan: Planner, nest: Nest, rows: list[For]) -> None:
@@ -204,7 +219,7 @@ def _block_for_each(plan: Planner, nest: Nest, rows: list[For], along: For, thre
     sch, order = plan.sch, coalescing_order(plan, nest, rows)
     threads = plan.knob(f"{nest.sites[0].block.name}.threads", threads, (32, 64, 128, 256, 512, 1024))
     lanes, arrays = lanes_for(nest, along), [access for access in nest.arrays if nest.under(access, along)]
-    is_wide = (threads > WARP or extent_of(along).constant is not None) and lanes > 1
+    is_wide = (threads > WARP or len(nest.children) > 1 or extent_of(along).constant is not None) and lanes > 1
     is_wide = is_wide and rows_are_aligned(
         plan, [access for access in arrays if lane_cost(access, along.var) == 1], lanes
     )

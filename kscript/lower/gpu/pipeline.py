@@ -33,6 +33,7 @@ from kscript.lower.gpu.memory import place_temporaries
 from kscript.lower.gpu.multiples import in_multiples
 from kscript.lower.gpu.padding import pad_tiles
 from kscript.lower.gpu.reductions import gather_reductions
+from kscript.lower.gpu.resident import keep_rows_in_registers
 from kscript.lower.gpu.sharing import share_tiles
 from kscript.lower.gpu.tensorize import fence_tiles, tensorize_loops, wait_only_after_products
 from kscript.lower.gpu.threads import bind_axes, find_threads, is_higher_digit
@@ -74,7 +75,7 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
             for given, flat in pairs
             if isinstance(given, ArrayArgument) and isinstance(flat, ArrayArgument) and given.buffer.strides is not None
         }
-        body = in_multiples(body, frame.scope)
+        body = in_multiples(keep_rows_in_registers(body, frame.scope), frame.scope)
         body = widen_accesses(body, frame.scope, unaligned, target)
         body = choose_instructions(shape_loops(body, frame.scope), target)
         _check_shared_memory(body, target)

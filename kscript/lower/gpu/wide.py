@@ -107,8 +107,8 @@ class _Widener:
         self._scope = self._scope.assuming(all_of(uniform))
         wide = self._staged(simplify(body, self._in_whole_vectors(body)))
         if wide is None:
-            return (loop,)
-        if self._needs:
+            wide = (replace(loop, body=body),)
+        elif self._needs:
             wide = (If(all_of(map(to_condition, self._needs)), wide, (scalar,)),)
         return (If(all_of(uniform), wide),) if uniform else wide
 

@@ -1,11 +1,36 @@
-"""C's `fmod`. LLVM's own for a GPU rounds the quotient, and so is not exact."""
+"""The math functions that a GPU does its own way."""
 
+from kscript.ir.dtypes import FLOAT32, INT32
 from kscript_llvm.operators import Operators
 from kscript_llvm.values import Value, constant
 
+_LOG2_E_PARTS = (1.4426950216293335, 1.925963033500011e-08)  # both positive, so that an infinity stays one
+_ROUNDER = 1.5 * 2**23 + 127  # A sum with it has the nearest integer in its low bits, as a biased exponent.
+
+
+def exponential(ops: Operators, x: Value, base_two: bool) -> Value:
+    """`2 ** n * 2 ** r` for a normal `2 ** n`. The instruction is within 2 ULP, and `r` adds less than 1."""
+    parts = (1.0,) if base_two else _LOG2_E_PARTS
+
+    def fma(factor: float, addend: Value) -> Value:
+        return ops.elementwise("fma", x, constant(factor, FLOAT32), addend)
+
+    shifted = fma(parts[0], constant(_ROUNDER, FLOAT32))
+    for name, limit in (("maxnum", -126), ("minnum", 127)):
+        shifted = ops.elementwise(name, shifted, constant(_ROUNDER + limit, FLOAT32))
+    rest = ops.op("fsub", constant(_ROUNDER, FLOAT32), shifted)
+    for part in parts:
+        rest = fma(part, rest)
+    call = f'call float asm "ex2.approx.ftz.f32 $0, $1;", "=f,f"({rest.typed}) memory(none)'
+    power = ops.convert("bitcast", ops.op("shl", ops.convert("bitcast", shifted, INT32), 23), FLOAT32)
+    return ops.op("fmul", power, Value(FLOAT32, ops.function.pure(call, rest.ref)))
+
 
 def remainder(ops: Operators, dividend: Value, divisor: Value) -> Value:
-    """Long division in base 2. Each subtraction is of a number within a factor of two, and so is exact."""
+    """C's `fmod`, by long division in base 2, where LLVM's own would round the quotient.
+
+    Each subtraction is of a number within a factor of two, and so is exact.
+    """
     function, dtype = ops.function, dividend.dtype
     magnitude, unit = ops.elementwise("fabs", dividend), ops.elementwise("fabs", divisor)
     is_defined = ops.both(ops.test("fcmp olt", magnitude, float("inf")), ops.test("fcmp ogt", unit, 0.0))
