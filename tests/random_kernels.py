@@ -129,6 +129,21 @@ class Writer(Expressions):
                 self.explicit_block(array, outer, inner, start)
         self.arrays.append(array)
 
+    def repeated_sum(self, is_last):
+        """A total that ignores a loop around it, as the norms in a matrix of cosines do."""
+        outer, dtype = self.new_loops(self.pick([1, 2, 2])), self.dtype(numeric=True)
+        (array, cell), total = self.target(outer, dtype, is_last), self.fresh("acc")
+        with self.nest(outer):
+            self.write(f"{total} = ks.{dtype}({self.pick([0, 5])})")
+            self.loops.remove(ignored := self.pick(outer))
+            with self.nest([Loop(self.fresh("k"), self.pick(self.sizes))], whole=False):
+                self.maybe_guarded(self.update(total, dtype))
+            self.loops += [ignored] * self.chance(0.3)
+            self.write(*[f"{total} += {self.typed(dtype)}"] * self.chance(0.4))
+            self.loops = list(outer)
+            self.write(f"{cell} = {total} + {self.typed(dtype)}")
+        self.arrays.append(array)
+
     def explicit_block(self, array, outer, inner, start):
         loops = self.random.sample(outer + inner, len(outer + inner))
         names, axes = (", ".join(prefix + loop.name for loop in loops) for prefix in ("", "v"))
@@ -235,7 +250,7 @@ class Writer(Expressions):
 
     def kernel(self):
         stages = [self.map] * 5 + [self.reduction] * 5 + [self.in_place, self.padded_map] * 2
-        stages += [self.arg_extreme, self.softmax, self.sparse_rows]
+        stages += [self.arg_extreme, self.softmax, self.sparse_rows, self.repeated_sum]
         count = self.pick([1, 1, 2] if self.rich else [1, 2, 2, 3, 3, 4])
         for position in range(count):
             self.pick(stages)(position == count - 1)

@@ -31,6 +31,7 @@ from kscript.auto.patterns import (
 )
 from kscript.auto.planner import ENOUGH_TASKS, Descend, Planner
 from kscript.auto.reductions import LONG, is_short, reduce_columns, sums_floats, vectorize_sum
+from kscript.auto.turning import suits_turning, turn_rows
 from kscript.ir.nodes import For, LoopKind
 from kscript.ir.traverse import variables
 
@@ -155,6 +156,9 @@ def schedule_rows(plan: Planner, nest: Nest, rows: list[For], threads: bool, des
     sch, order = plan.sch, by_stride(nest, rows)
     vector = order[-1] if flat_suffix(nest, order)[1:] else best_lanes(nest, rows)
     inner = [loop for loop in nest.loops.values() if loop not in rows]
+    if suits_turning(plan, nest, order[-1], inner):
+        turn_rows(plan, nest, order, threads)
+        return False
     if _suits_across(nest, rows, inner, vector):
         return _across(plan, nest, rows, inner, vector, threads)
     if order != rows:

@@ -10,6 +10,7 @@ from kscript.lower.accumulators import keep_totals_in_registers
 from kscript.lower.checks import hoist_checks
 from kscript.lower.choices import load_eagerly, merge_branches
 from kscript.lower.costs import with_work
+from kscript.lower.crossings import turn_crossed_rows
 from kscript.lower.frame import Frame
 from kscript.lower.guards import hoist_guards
 from kscript.lower.inference import infer_kinds
@@ -51,7 +52,7 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
         body = make_versions(body, scope, target)
         body = transpose_tiles(body, scope, target)
         body = load_eagerly(body, scope)
-        body = vectorize(body, scope, target, may_alias)
+        body = turn_crossed_rows(vectorize(body, scope, target, may_alias), scope)
         body = give_lanes(bind_scalars(bind_digits(body)))
         program = frame.program(place_temporaries(body, scope))
         return replace(program, body=interleave_stores(program.body))

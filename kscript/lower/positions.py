@@ -22,16 +22,17 @@ from kscript.ir.nodes import (
     Load,
     LoopKind,
     Reduce,
+    Select,
     Stmt,
     Store,
     Var,
 )
 from kscript.ir.reducers import REDUCERS
-from kscript.ir.traverse import bound_inside, find, rewrite_statements
+from kscript.ir.traverse import bound_inside, find, jumps, rewrite_statements
 from kscript.lower.queries import allocated, is_spelled_out, uses
 from kscript.lower.scopes import Scope, rewrite_loops
 
-_STRETCH = 1 << 30
+_STRETCH = 1 << 23
 
 
 def narrow_positions(body: Body, scope: Scope) -> Body:
@@ -40,9 +41,10 @@ def narrow_positions(body: Body, scope: Scope) -> Body:
 
 
 def _narrowed(loop: For, scope: Scope) -> Stmt:
-    if loop.kind is not LoopKind.VECTORIZED or (extent := scope.gap(loop.stop, loop.start)) is None:
+    is_in_lanes = scope.vector_loop is not None
+    if not (is_in_lanes or loop.kind is LoopKind.VECTORIZED) or (extent := scope.gap(loop.stop, loop.start)) is None:
         return loop
-    if is_spelled_out(loop) and scope.proves(-extent + 64):
+    if jumps(loop.body) or (is_spelled_out(loop) and scope.proves(-extent + 64)):
         return loop
     search = next((update for update in find(Reduce, loop.body) if _is_search(update, loop, scope)), None)
     if search is None:
@@ -54,7 +56,8 @@ def _narrowed(loop: For, scope: Scope) -> Stmt:
     )
     identity = REDUCERS[search.reducer].identity([cell.dtype for cell in cells])
     narrow = Reduce(search.reducer, cells, (search.values[0], Cast(INT32, Binary("sub", loop.var, first))))
-    inner = rewrite_statements(loop.body, lambda stmt: narrow if stmt is search else stmt)
+    step = _in_order(narrow) if is_in_lanes else (narrow,)
+    inner = rewrite_statements(loop.body, lambda stmt: step if stmt is search else stmt)
     offset = Binary("add", first, to_expr(to_poly(search.values[1]) - Poly.of(loop.var)))
     joined = replace(search, values=(cells[0], Binary("add", Cast(INT64, cells[1]), offset)))
     body: Body = (
@@ -65,6 +68,13 @@ def _narrowed(loop: For, scope: Scope) -> Stmt:
     for cell in cells:
         body = (Allocate(cell.buffer, body),)
     return For(stretch, ZERO, to_expr(ceil_div(extent, _STRETCH)), body)
+
+
+def _in_order(update: Reduce) -> Body:
+    """A lane that meets its positions in rising order need not compare them."""
+    beats = Compare("gt" if update.reducer == "greatest" else "lt", update.values[0], update.cells[0])
+    pairs = zip(update.cells[::-1], update.values[::-1], strict=True)
+    return tuple(Store(cell.buffer, (), Select(beats, value, cell)) for cell, value in pairs)
 
 
 def _is_search(update: Reduce, loop: For, scope: Scope) -> bool:

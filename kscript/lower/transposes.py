@@ -34,7 +34,7 @@ from kscript.lower.scopes import Scope, rewrite_loops
 from kscript.target import Target
 
 _SHORTEST_SIDE = 3
-_LONGEST_SIDE = 16
+LONGEST_SIDE = 16
 
 
 def transpose_tiles(body: Body, scope: Scope, target: Target) -> Body:
@@ -65,7 +65,7 @@ def _turned(outer: For, inner: For, scope: Scope, target: Target) -> Body | None
     across, along = (outer, inner) if inner.kind is LoopKind.VECTORIZED else (inner, outer)
 
     def is_turned(cell: Load, rows: For, lanes: For) -> bool:
-        return step_of(cell, rows.var, within) == 1 and _on_other_axes(cell, rows.var, lanes.var)
+        return step_of(cell, rows.var, within) == 1 and on_other_axes(cell, rows.var, lanes.var)
 
     turned = [load for load in loads if is_turned(load, across, along)]
     turns_result = is_turned(written, across, along)
@@ -73,7 +73,7 @@ def _turned(outer: For, inner: For, scope: Scope, target: Target) -> Body | None
         return None
     shortest = min(extent_of(outer) or 0, extent_of(inner) or 0)
     widest = max(each.dtype.bytes for each in (value, *turned))
-    side = min(target.vector_bytes // widest, _LONGEST_SIDE, 1 << (shortest - 1).bit_length())
+    side = min(target.vector_bytes // widest, LONGEST_SIDE, 1 << (shortest - 1).bit_length())
     if shortest < _SHORTEST_SIDE:
         return None
     return tuple(
@@ -83,7 +83,7 @@ def _turned(outer: For, inner: For, scope: Scope, target: Target) -> Body | None
     )
 
 
-def _on_other_axes(cell: Load, first: Var, second: Var) -> bool:
+def on_other_axes(cell: Load, first: Var, second: Var) -> bool:
     """Whether each variable moves an index of its own, so that no two iterations meet in one cell."""
     movers = [to_poly(index).variables & {first, second} for index in cell.indices]
     forms = [to_poly(index).linear_in(var) for index, found in zip(cell.indices, movers, strict=True) for var in found]

@@ -12,6 +12,17 @@ def f(u: ks.float32[M + 1, N + 2]):
     for t, i in ks.grid(M, N):
         u[t + 1, i + 1] = u[t, i] - u[t, i + 2] + 1
 """,
+    "norms inside pairs": """
+def f(x: ks.int32[M, 9], y: ks.int32[N, 9], out: ks.int32[M, N]):
+    for i, j in ks.grid(M, N):
+        dot, left, right = 0, 0, 0
+        for k in range(9):
+            dot += x[i, k] * y[j, k]
+            left += x[i, k] * x[i, k]
+            right += y[j, k] * y[j, k]
+        right //= 2
+        out[i, j] = dot * 4 - left - right
+""",
     "sums by label": """
 def f(x: ks.float32[M, N], labels: ks.int8[M], sums: ks.float32[9, N], counts: ks.int64[9]):
     for i in range(M):
