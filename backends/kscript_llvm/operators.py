@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from kscript.ir.dtypes import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
 from kscript.ir.nodes import BinaryOp, CompareOp, UnaryOp
 from kscript.target import Target
+from kscript_llvm.builder import FunctionBuilder
 from kscript_llvm.instructions import Instructions
 from kscript_llvm.values import ELEMENT, FALSE, Value, constant, constant_vector, literal, vector_type, wrapped
 
@@ -21,7 +22,16 @@ def converts_float16(target: Target) -> bool:
 class Operators(Instructions):
     """`flags` are the fast-math flags, each followed by a space, that float arithmetic gets."""
 
-    flags = ""
+    def __init__(self, function: FunctionBuilder, target: Target) -> None:
+        super().__init__(function, target)
+        self.flags = ""
+        self._halves: dict[str, Value] = {}  # the float16 behind each single float32 that was one
+
+    def broadcast(self, value: Value, lanes: int) -> Value:
+        """x86 loads a single float16 into a register's old contents, and so waits for them."""
+        if lanes > 1 and self.target.is_x86 and (half := self._halves.get(value.ref)):
+            return self._convert_float16(super().broadcast(half, lanes), FLOAT32)
+        return super().broadcast(value, lanes)
 
     def prefix(self, op: UnaryOp, value: Value) -> Value:
         if value.dtype is BOOL:
@@ -173,7 +183,10 @@ class Operators(Instructions):
         half, wanted = vector_type("half", value.lanes), vector_type(ELEMENT[dtype], value.lanes)
         first, second = ("fptrunc", "bitcast") if dtype is FLOAT16 else ("bitcast", "fpext")
         between = self.function.pure(f"{first} {value.typed} to {half}", value.ref)
-        return Value(dtype, self.function.pure(f"{second} {half} {between} to {wanted}", between), value.lanes)
+        ref = self.function.pure(f"{second} {half} {between} to {wanted}", between)
+        if dtype is FLOAT32 and value.lanes == 1:
+            self._halves[ref] = value
+        return Value(dtype, ref, value.lanes)
 
     def _saturate(self, value: Value, dtype: DType) -> Value:
         if not self.target.is_x86:
