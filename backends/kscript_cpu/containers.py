@@ -86,6 +86,7 @@ def length(_: Routines, code: Routine, header: Word) -> None:
 @_routine
 def release(_: Routines, code: Routine, header: Word) -> None:
     code.call("free", header[Header.items].get())
+    code.call("memset", header, 0, ctypes.sizeof(Header))
     code.give()
 
 

@@ -37,6 +37,10 @@ def expression(a, b):
     return a * b - 4.1 * a > 2.5 * b
 
 
+def masked(a):
+    return a[a > 0]
+
+
 def gather(x, indices, out):
     for i in range(len(out)):
         out[i] = x[indices[i]]
@@ -121,6 +125,7 @@ def main():
     for share, values in (("half", a), ("a tenth", a - 1.28), ("all", abs(a))):
         compare(table, f"filter 1e6 into a list, keeping {share}", ours, theirs, values)
     compare(table, "later call: filter 4 into a list", ours, theirs, a[:4])
+    compare(table, "later call: mask on 4", ks.kernel(masked), numba.njit(masked), a[:4])
     ours, theirs = ks.kernel(counts[0]), numba.njit(counts[1])
     for distinct in (1000, 100_000, 1 << 40):
         compare(table, f"count 1e6 keys below {distinct:.0e}", ours, theirs, rng.integers(distinct, size=MILLION))

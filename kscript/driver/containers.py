@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence
 from contextlib import suppress
 from functools import cache, reduce
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -14,16 +14,14 @@ from kscript.ir.dtypes import BOOL, FLOAT64, INT64
 from kscript.ir.promotion import promote
 from kscript.script.containers import Container
 from kscript_cpu.containers import REMOVED
+from kscript_cpu.records import WORD_BYTES
 
 
 class Stored(Container):
-    def __init__(self, items: Any = None) -> None:
-        self.storage = Storage()
-        if items is not None:
-            self._fill(items)
+    storage: Storage
 
-    def _fill(self, items: Any) -> None:
-        raise NotImplementedError
+    def __del__(self) -> None:
+        self.storage.release()
 
     @property
     def type(self) -> ContainerType | None:
@@ -72,8 +70,24 @@ class List(Stored, MutableSequence[Any]):
 
     kind = "List"
 
-    def _fill(self, items: Iterable[Any]) -> None:
-        self.extend(items)
+    _spares: ClassVar[list[Storage]] = []  # from short lists that are gone, since making one costs more than a call
+    _MOST_SPARES, _LONGEST_SPARE = 16, 256
+
+    def __init__(self, items: Iterable[Any] | None = None) -> None:
+        try:
+            self.storage = self._spares.pop()
+        except IndexError:
+            self.storage = Storage()
+        if items is not None:
+            self.extend(items)
+
+    def __del__(self) -> None:
+        header = self.storage.header
+        if header.capacity <= self._LONGEST_SPARE and len(self._spares) < self._MOST_SPARES:
+            header.length = 0
+            self._spares.append(self.storage)
+        else:
+            self.storage.release()
 
     @classmethod
     def empty_list(cls, item_type: object) -> Any:
@@ -81,14 +95,16 @@ class List(Stored, MutableSequence[Any]):
         return List.__class_getitem__(item_type)()
 
     def _word(self, value: Any) -> int:
-        kind = self.type or ContainerType(type_of(value))
-        word, self.type = to_word(value, kind.value), kind
+        if self.declared:
+            return to_word(value, self.declared.value)
+        word, self.type = to_word(value, type_of(value)), ContainerType(type_of(value))
         return word
 
     def _cell(self, index: Any) -> Any:
-        if not (address := self._call("list_cell", _index(index))):
+        header, place = self.storage.header, operator.index(index)
+        if not -header.length <= place < header.length:
             raise IndexError("list index out of range")
-        return cell(address)
+        return cell(header.items + place % header.length * WORD_BYTES)
 
     def _like(self, items: Iterable[Any]) -> "List":
         like: List = new(self.kind, self.type, items)
@@ -106,7 +122,7 @@ class List(Stored, MutableSequence[Any]):
                     from_words(self.storage.words(len(self))[index], self.type.value) if self.type else ()
                 )
             word = self._cell(index).value
-            return self.type and from_word(word, self.type.value)
+            return self.declared and from_word(word, self.declared.value)
 
     def __setitem__(self, index: Any, value: Any) -> None:
         with self.storage.lock:
@@ -124,6 +140,11 @@ class List(Stored, MutableSequence[Any]):
             elif not self._call("list_close", _index(index)):
                 raise IndexError("list index out of range")
 
+    def append(self, value: Any) -> None:
+        with self.storage.lock:
+            word = self._word(value)
+            cell(self._call("list_push")).value = word
+
     def insert(self, index: int, value: Any) -> None:
         with self.storage.lock:
             word = self._word(value)
@@ -134,6 +155,9 @@ class List(Stored, MutableSequence[Any]):
         with self.storage.lock:
             if isinstance(values, List) and values.type is None:
                 return
+            if isinstance(values, list) and set(map(type, values)) in ({int}, {float}):
+                with suppress(OverflowError):
+                    values = np.array(values, type(values[0]))
             if isinstance(values, (np.ndarray, List)) and (array := np.asarray(values)).ndim == 1:
                 kind = self.type or ContainerType(type_of(np.zeros((), array.dtype)[()]))
                 words = to_words(array, kind.value)
@@ -154,11 +178,16 @@ class List(Stored, MutableSequence[Any]):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
         if copy is False:
             raise ValueError("a ks.List cannot be seen as an array without a copy")
-        with self.storage.lock:
-            return from_words(self.storage.words(len(self)), self.type.value if self.type else FLOAT64)
+        return self.to_array()
+
+    def to_array(self) -> np.ndarray[Any, Any]:
+        """A copy of the items."""
+        storage, kind = self.storage, self.declared
+        with storage.lock:
+            return from_words(storage.words(storage.header.length), kind.value if kind else FLOAT64)
 
     def to_python(self) -> Any:
-        return np.array(self).tolist()
+        return self.to_array().tolist()
 
     def __add__(self, other: Iterable[Any]) -> "List":
         return self._like([*self.to_python(), *other])
@@ -172,7 +201,10 @@ class Dict(Stored, MutableMapping[Any, Any]):
 
     kind = "Dict"
 
-    def _fill(self, items: Mapping[Any, Any] | Iterable[tuple[Any, Any]]) -> None:
+    def __init__(self, items: Mapping[Any, Any] | Iterable[tuple[Any, Any]] | None = None) -> None:
+        self.storage = Storage()
+        if items is None:
+            return
         pairs = list(items.items() if isinstance(items, Mapping) else items)
         if pairs and self.type is None:
             keys, values = (reduce(promote, map(type_of, column)) for column in zip(*pairs, strict=True))
@@ -186,10 +218,13 @@ class Dict(Stored, MutableMapping[Any, Any]):
 
     def _find(self, routine: str, key: Any) -> int:
         """A key that this dict could not hold is missing like any other."""
-        with suppress(TypeError, ValueError, OverflowError):
-            if self.type and (address := self._call(routine, _key_word(_as_kind(key, self.type), self.type))):
-                return address
-        raise KeyError(key)
+        try:
+            address = self._call(routine, _key_word(_as_kind(key, kind), kind)) if (kind := self.declared) else 0
+        except (TypeError, ValueError, OverflowError):
+            address = 0
+        if not address:
+            raise KeyError(key)
+        return address
 
     def __getitem__(self, key: Any) -> Any:
         with self.storage.lock:

@@ -6,21 +6,19 @@ Python provides the containers and puts the result together. What it calls is a 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from kscript.driver.backends import compiled_class
+from kscript.driver.choosing import Choosing
 from kscript.driver.compiled import Compiled, Variants
 from kscript.driver.containers import Stored, class_of
 from kscript.driver.kernel import Kernel
 from kscript.errors import KernelError
-from kscript.ir.containers import ContainerType
 from kscript.runtime.files import FilePath
 from kscript.target import Target
+from kscript_cpu.callable import native_calls
 
 
 def _on_arrays(kernel: Kernel) -> Kernel:
@@ -29,7 +27,8 @@ def _on_arrays(kernel: Kernel) -> Kernel:
     return Kernel(replace(function, params=params, handed_back=(), returns_tuple=True))
 
 
-class Handing(Compiled):
+@native_calls
+class Handing(Choosing, Compiled):
     def __init__(self, built: Kernel, target: Target, original: Kernel | None = None) -> None:
         super().__init__(built, target, original)
         function = self.kernel.function
@@ -43,48 +42,63 @@ class Handing(Compiled):
         self.inner = compiled_class(target.kind)(_on_arrays(built), target, _on_arrays(self.kernel))
         self.inner.tuned_as = built
         count = len(self.interface.parameters)
-        self._given: dict[int, ContainerType] = {at: kind for at, kind in enumerate(kinds[:count]) if kind}
+        self._given = {at: class_of(kind.kind, kind) for at, kind in enumerate(kinds[:count]) if kind}
         self._made = [class_of(kind.kind, kind) for kind in kinds[count:] if kind]
-        self._positional = count if not any(each.keyword_only for each in self.interface.parameters) else -1
+        self._conflicts = [pair for pair in self.interface.conflicts() if set(pair) <= self._given.keys()]
         self._handed_back, self._returns_tuple = function.handed_back, function.returns_tuple
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        values = args if len(args) == self._positional and not kwargs else self.interface.bind(args, kwargs)
-        made = [kind() for kind in self._made]
-        arguments = [*values, *[container.storage.handle for container in made]]
-        results = list(self._call_with_containers(arguments) if self._given else self.inner(*arguments) or ())
-        for back in self._handed_back:
-            value = (*values, *made)[back.param]
-            results.insert(back.position, np.array(value) if back.as_array else value)
-        return tuple(results) if self._returns_tuple else results[0] if results else None
+        """A plain list or dict is copied in and out."""
+        values = self.interface.bind(args, kwargs)
+        self._check_distinct(values)
+        stored = [self._container(at, value) if at in self._given else value for at, value in enumerate(values)]
+        if self.target.kind == "cpu" and len(args) == len(values):
+            self._remember(args, kwargs, self._run)
+        try:
+            return self._run(*stored, originals=values)
+        finally:
+            for at in self._given:
+                if stored[at] is not values[at] and self.interface.parameters[at].written:
+                    _copy_back(stored[at], values[at])
 
     def _container(self, at: int, value: object) -> Stored:
-        kind = self._given[at]
-        if isinstance(value, list if kind.key is None else dict):
-            value = class_of(kind.kind, kind)(value)
-        if not isinstance(value, Stored) or value.kind != kind.kind or value.type not in (None, kind):
+        wanted = self._given[at]
+        if isinstance(value, list if wanted.kind == "List" else dict):
+            value = wanted(value)
+        if not isinstance(value, Stored) or value.kind != wanted.kind or value.type not in (None, wanted.declared):
             got = value.type or value.kind if isinstance(value, Stored) else type(value).__name__
-            raise TypeError(f"{self.__name__}: {self.interface.parameters[at].name} must be a {kind}, but got a {got}")
+            name = self.interface.parameters[at].name
+            raise TypeError(f"{self.__name__}: {name} must be a {wanted.declared}, but got a {got}")
+        value.type = wanted.declared
         return value
 
-    def _check_distinct(self, arguments: Sequence[object]) -> None:
-        for first, second in self.interface.conflicts():
-            if first in self._given and arguments[first] is arguments[second]:
+    def _check_distinct(self, values: Sequence[object]) -> None:
+        for first, second in self._conflicts:
+            if values[first] is values[second]:
                 one, other = (self.interface.parameters[at].name for at in (first, second))
                 raise ValueError(f"{self.__name__}: {one} and {other} are one container, and {other} is changed")
 
-    def _call_with_containers(self, arguments: list[Any]) -> Any:
-        """A plain list or dict is copied in and out."""
-        if len(self._given) > 1:
-            self._check_distinct(arguments)
-        with ExitStack() as held:
-            for at in sorted(self._given, key=lambda at: id(arguments[at])):  # one order of locks, so no deadlock
-                container = self._container(at, arguments[at])
-                held.enter_context(container.storage.lock)
-                if container is not arguments[at] and self.interface.parameters[at].written:
-                    held.callback(_copy_back, container, arguments[at])
-                container.type, arguments[at] = self._given[at], container.storage.handle
-            return self.inner(*arguments)
+    def _run(self, *values: Any, originals: Sequence[object] = ()) -> Any:
+        """Most calls come straight here, with containers of the right types, so every step counts."""
+        arguments, owners, locks = [*values], [*(originals or values)], []
+        for at in self._given:
+            storage = values[at].storage
+            arguments[at] = storage.handle
+            locks.append(storage.lock)
+        for kind in self._made:
+            owners.append(container := kind())
+            arguments.append(container.storage.handle)
+        if len(locks) > 1:
+            self._check_distinct(values)
+            locks.sort(key=id)  # one order of locks, so no deadlock
+        results = [*((self._holding(locks, arguments) if locks else self.inner(*arguments)) or ())]
+        for back in self._handed_back:
+            results.insert(back.position, owners[back.param].to_array() if back.as_array else owners[back.param])
+        return tuple(results) if self._returns_tuple else results[0] if results else None
+
+    def _holding(self, locks: list[Any], arguments: Sequence[object]) -> Any:
+        with locks.pop():
+            return self._holding(locks, arguments) if locks else self.inner(*arguments)
 
     def _forget_calls(self) -> None:
         """Every call passes through Python."""

@@ -7,25 +7,20 @@ import functools
 import inspect
 import pickle
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
+from kscript.driver.choosing import Choosing
 from kscript.driver.kernel import Kernel, from_source
 from kscript.driver.spreading import Constant, is_special, leaves, typed_source
 from kscript.errors import KernelError
 from kscript.ir.dtypes import DTYPES
-from kscript.ir.limits import deep_recursion
-from kscript.runtime.device import device_of
-from kscript.runtime.dlpack import describing_function
 from kscript.script.annotations import Buffer, ElementType
 from kscript.script.containers import Container
 from kscript.script.source import Source
 from kscript.target import Target
-from kscript_cpu.callable import NativeCallable, native_calls
-
-if TYPE_CHECKING:
-    from kscript_cpu.selector import Selector
+from kscript_cpu.callable import native_calls
 
 Signature = tuple[object, ...]
 Picker = Callable[[Kernel], Callable[..., Any]]
@@ -82,35 +77,7 @@ def _broadcasts(typed: Kernel, arguments: Mapping[str, Any]) -> bool:
 
 
 @native_calls
-class _Choosing(NativeCallable):
-    """Finds the callable for a call's types, and teaches the native entry to find it next time."""
-
-    _selector: Selector | None = None
-
-    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
-        raise NotImplementedError
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        from kscript_cpu.selector import Selector
-
-        callee, values = self._choose(args, kwargs), (*args, *kwargs.values())
-        if all(map(_class_tells_type, values)):
-            with deep_recursion():
-                self._selector = self._selector or Selector(self)
-                self._selector.add(values, tuple(kwargs), callee)
-        return callee(*args, **kwargs)
-
-
-def _class_tells_type(value: object) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype.isnative and value.dtype.name in DTYPES
-    if describing_function(type(value)):
-        return True
-    return isinstance(value, (int, float, np.generic)) or (isinstance(value, Container) and value.declared is not None)
-
-
-@native_calls
-class InferredKernel(_Choosing, Kernel):
+class InferredKernel(Choosing, Kernel):
     """Holds one typed kernel for each of its `signatures`."""
 
     source: Source
@@ -182,13 +149,9 @@ class InferredKernel(_Choosing, Kernel):
 
         return spread
 
-    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
-        def pick(typed: Kernel) -> Callable[..., Any]:
-            """A kernel with containers has no native entry, and would look up its device at every call."""
-            is_direct = typed.interface.needs_python and device_of((*args, *kwargs.values())) == "cpu"
-            return typed.for_device("cpu") if is_direct else typed
-
-        return self.serving(args, kwargs, pick)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._remember(args, kwargs, callee := self.serving(args, kwargs, lambda typed: typed))
+        return callee(*args, **kwargs)
 
     def _kernel_for(self, arguments: Mapping[str, Any], signature: Signature) -> Kernel:
         values = [arguments[name] for name in self.source.untyped]
@@ -249,13 +212,14 @@ def _unpickle(data: bytes) -> InferredKernel:
 
 
 @native_calls
-class _Built(_Choosing):
+class _Built(Choosing):
     def __init__(self, kernel: InferredKernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
         self._built: dict[int, Callable[..., Any]] = {}
 
-    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
-        return self.kernel.serving(args, kwargs, self._build)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._remember(args, kwargs, callee := self.kernel.serving(args, kwargs, self._build))
+        return callee(*args, **kwargs)
 
     def _build(self, typed: Kernel) -> Callable[..., Any]:
         from kscript.driver.build import build

@@ -19,6 +19,9 @@ from kscript_llvm.containers import ROUTINE_PREFIX
 Words = np.ndarray[Any, np.dtype[np.int64]]
 
 _WORD, _REAL = struct.Struct("q"), struct.Struct("d")
+_WORD_TYPE, _REAL_TYPE = np.dtype(np.int64), np.dtype(np.float64)
+_Words = ctypes.c_int64 * (1 << 56)  # one type for every length, since making a type is slow
+_PYTHON_TYPES = {bool: BOOL, int: INT64, float: FLOAT64}
 
 
 @functools.cache
@@ -41,9 +44,11 @@ class Storage:
 
     def words(self, count: int) -> Words:
         """A view of the first items, which is valid until the container changes."""
-        return np.asarray((ctypes.c_int64 * count).from_address(self.header.items or self.address), np.int64)
+        memory: Any = _Words.from_address(self.header.items or self.address)
+        return np.frombuffer(memory, _WORD_TYPE, count)
 
-    def __del__(self) -> None:
+    def release(self) -> None:
+        """Free the items, which leaves an empty container."""
         if self.header.items:
             self.routines.release(self.address)
 
@@ -58,6 +63,8 @@ def cell(address: int) -> ctypes.c_int64:
 
 
 def type_of(value: object) -> DType:
+    if dtype := _PYTHON_TYPES.get(type(value)):
+        return dtype
     if isinstance(value, np.generic) and value.dtype.name in DTYPES:
         return DTYPES[value.dtype.name]
     if not isinstance(value, numbers.Real):
@@ -76,6 +83,8 @@ def _check_range(lowest: int, highest: int, dtype: DType) -> None:
 
 
 def to_word(value: Any, dtype: DType) -> int:
+    if type(value) is int and dtype is INT64 and value.bit_length() < 64:
+        return value
     _check_kind(type_of(value), dtype, value)
     if dtype.is_float:
         return int(_WORD.unpack(_REAL.pack(convert_number(float(value), dtype)))[0])
@@ -84,6 +93,8 @@ def to_word(value: Any, dtype: DType) -> int:
 
 
 def from_word(word: int, dtype: DType) -> Any:
+    if dtype is INT64:
+        return word
     if dtype.is_float:
         return _REAL.unpack(_WORD.pack(word))[0]
     return bool(word) if dtype is BOOL else word % (1 << 64) if dtype is UINT64 else word
@@ -101,4 +112,4 @@ def to_words(values: np.ndarray[Any, Any], dtype: DType) -> Words:
 
 def from_words(words: Words, dtype: DType) -> np.ndarray[Any, Any]:
     """A copy, in the elements' own type."""
-    return (words.view(np.float64) if dtype.is_float else words).astype(dtype.numpy)
+    return (words.view(_REAL_TYPE) if dtype.is_float else words).astype(dtype.numpy)

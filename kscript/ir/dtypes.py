@@ -1,9 +1,17 @@
 """Element types. Every IR expression has one; Python's weak numbers exist only in the front end."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
+
+
+@cache
+def _numpy_type(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes  # noqa: F401  # which teaches numpy the name
+    return np.dtype(name)
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -38,12 +46,7 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        if self.name == "bfloat16":
-            import ml_dtypes
-
-            found: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return found
-        return np.dtype(self.name)
+        return _numpy_type(self.name)
 
     def __repr__(self) -> str:
         return self.name

@@ -203,13 +203,30 @@ def test_lookups_run_in_parallel_and_changes_never_do():
 
 def test_nothing_outlives_a_call_that_fails(monkeypatch):
     made, start = weakref.WeakSet(), storage.Storage.__init__
+    monkeypatch.setattr(ks.List, "_spares", [])
     monkeypatch.setattr(storage.Storage, "__init__", lambda self: made.add(self) or start(self))
     kernel = parse("def f(a):\n    c = ks.List(a)\n    return c[100], c")
     kept = kernel(np.arange(101))
     with pytest.raises(IndexError, match="index 100"):
         kernel(np.arange(50))
     gc.collect()
-    assert list(made) == [kept[1].storage]
+    assert set(made) == {kept[1].storage, *ks.List._spares}
+    assert (len(made), ks.List(), len(kept[1])) == (2, [], 101)
+
+
+def test_a_finalizer_in_a_cycle_reads_no_freed_memory():
+    seen = []
+
+    class Owner:
+        def __del__(self):
+            seen.extend(list(each) for each in self.containers)
+
+    containers = ks.List(range(100_000)), ks.Dict({1: 2})
+    owner = Owner()
+    owner.containers, owner.cycle = containers, owner
+    del owner, containers
+    gc.collect()
+    assert seen[0] in ([], list(range(100_000))) and seen[1] in ([], [1])
 
 
 def test_a_gpu_refuses_containers():
