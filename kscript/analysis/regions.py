@@ -9,6 +9,7 @@ from kscript.analysis.tiles import tile_of
 from kscript.arith.intervals import Context
 from kscript.arith.poly import Atom, Factor, Poly, maximum, minimum
 from kscript.arith.simplify import simplify
+from kscript.ir.nodes import Var
 
 
 def extremes(value: Poly, access: Access, depth: int) -> tuple[Poly, Poly] | None:
@@ -24,16 +25,18 @@ def extremes(value: Poly, access: Access, depth: int) -> tuple[Poly, Poly] | Non
     return None if low is None or high is None else (simplify(low, tile.outer), simplify(high, tile.outer))
 
 
-def unclamped(poly: Poly) -> Poly:
+def unclamped(poly: Poly, var: Var | None = None) -> Poly:
+    """The value away from the borders at which it stops following `var`, or else the loops."""
+
     def inside(factor: Factor) -> Poly | None:
         if isinstance(factor, Atom) and factor.kind in ("min", "max"):
-            moving = [arg for arg in factor.args if not arg.is_fixed]
+            moving = [arg for arg in factor.args if (var in arg.variables if var else not arg.is_fixed)]
             if factor.kind == "max" and len(moving) == 2 and moving[0] == -moving[1]:  # a mirror, as abs() makes
                 moving.pop()
-            return unclamped(moving[0]) if len(moving) == 1 else None
+            return unclamped(moving[0], var) if len(moving) == 1 else None
         return None
 
-    return poly.map_factors(inside)
+    return poly.map_factors(inside) if poly.has_atoms else poly
 
 
 def window_of(start: Poly, stop: Poly) -> tuple[Poly, Poly] | None:

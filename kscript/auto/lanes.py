@@ -103,12 +103,11 @@ def crossing_loop(nest: Nest, loops: Sequence[For], vector: For) -> For | None:
 
 def best_lanes(nest: Nest, loops: Sequence[For]) -> For:
     """The loop to run across a vector: the cheapest for memory, unless it is too short to fill one."""
-
     movable = [loop for n, loop in enumerate(loops) if is_box(loops[n:]) or loop is loops[-1]]
     written = {
         loop for loop in loops for access in nest.arrays if access.touch.writes and is_contiguous(access, loop.var)
     }
-    return min(reversed(movable), key=lambda loop: (cost_across(nest, loop), loop not in written))
+    return min(reversed(movable), key=lambda lp: (extent_of(lp) == 1, cost_across(nest, lp), lp not in written))
 
 
 def cost_across(nest: Nest, loop: For, is_fused: bool = False) -> float:

@@ -3,11 +3,7 @@
 from kscript.analysis.accesses import uses_by_buffer
 from kscript.analysis.inits import hoist_inits
 from kscript.analysis.rewrite import loops_in
-from kscript.auto.patterns import (
-    SCATTERED,
-    lane_cost,
-    mentions,
-)
+from kscript.auto.patterns import SCATTERED, lane_cost, mentions
 from kscript.auto.planner import Planner
 from kscript.ir.nodes import Body, For, LoopKind
 from kscript.ir.traverse import bodies

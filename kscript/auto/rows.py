@@ -156,7 +156,7 @@ def schedule_rows(plan: Planner, nest: Nest, rows: list[For], threads: bool, des
     sch, order = plan.sch, by_stride(nest, rows)
     vector = order[-1] if flat_suffix(nest, order)[1:] else best_lanes(nest, rows)
     inner = [loop for loop in nest.loops.values() if loop not in rows]
-    if suits_turning(plan, nest, order[-1], inner):
+    if suits_turning(plan, nest, order, inner):
         turn_rows(plan, nest, order, threads)
         return False
     if _suits_across(nest, rows, inner, vector):

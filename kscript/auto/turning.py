@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from kscript.analysis.accesses import Access
 from kscript.analysis.rewrite import loops_in
 from kscript.arith.poly import minimum
-from kscript.auto.lanes import is_worth_threads
-from kscript.auto.nest import Nest, extent_of, is_box, names
+from kscript.auto.lanes import flat_suffix, is_worth_threads
+from kscript.auto.nest import Nest, extent_of, is_box, names, volume
 from kscript.auto.patterns import SCATTERED, is_contiguous, lane_cost
 from kscript.auto.planner import Planner
 from kscript.ir.nodes import For
@@ -42,12 +42,13 @@ def _can_turn(nest: Nest, rows: For, inner: Sequence[For]) -> bool:
     return 0 < walking >= len(crossed) / 2 and is_box(list(nest.loops.values())) and is_regular((nest.loop,))
 
 
-def suits_turning(plan: Planner, nest: Nest, rows: For, inner: Sequence[For]) -> bool:
+def suits_turning(plan: Planner, nest: Nest, order: Sequence[For], inner: Sequence[For]) -> bool:
     """Along a row, a vector cannot follow a recurrence, and after a short row it waits while its lanes are joined."""
+    rows = order[-1]
     if not _can_turn(nest, rows, inner):
         return False
     side = _side(plan, nest, rows)
-    enough = extent_of(rows) - 2 * side
+    enough = volume(flat_suffix(nest, order)) - 2 * side
     if not any(map(nest.is_ordered, inner)):
         is_search = any(access.touch.update and len(access.touch.update.cells) > 1 for access in nest.accesses)
         sums = [loop for loop in inner if nest.reduces(loop)]
@@ -62,7 +63,8 @@ def suits_turning(plan: Planner, nest: Nest, rows: For, inner: Sequence[For]) ->
 def turn_rows(plan: Planner, nest: Nest, rows: Sequence[For], threads: bool) -> None:
     if len(rows) > 1:
         plan.sch.reorder(*names(rows))
-    groups, lanes = plan.sch.split(rows[-1].name, _side(plan, nest, rows[-1]))
+    flat = names(flat_suffix(nest, rows))
+    groups, lanes = plan.sch.split(plan.sch.fuse(*flat) if flat[1:] else flat[0], _side(plan, nest, rows[-1]))
     plan.sch.vectorize(lanes)
     if threads and is_worth_threads(nest):
-        plan.spread([*names(rows[:-1]), groups])
+        plan.spread([*names(rows[: -len(flat)]), groups])

@@ -25,7 +25,7 @@ from kscript.ir.nodes import (
     Var,
     While,
 )
-from kscript.ir.traverse import all_expressions, bodies, expressions, operands, statements
+from kscript.ir.traverse import all_expressions, bodies, expressions, operands, statements, variables
 from kscript.lower.queries import allocated, extent_of, is_spelled_out, repeats, uses
 from kscript.lower.scopes import Scope, descend
 from kscript.target import Target
@@ -35,6 +35,8 @@ _DIVISION_INSTRUCTIONS = 6
 _INSTRUCTIONS_PER_CYCLE = 2
 _UNKNOWN_TRIPS = 128  # of a loop whose length depends on data
 _LEAST_BYTES = 32
+_GATHERED_LANES = 4  # of a sum that waits for its loads, where more would only lengthen a short row's last step
+_FEW_INSTRUCTIONS = 12
 _MOST_REGISTERS = 4  # for one value
 
 
@@ -118,6 +120,9 @@ def best_lanes(loop: For, target: Target) -> int:
             tiles = [each for each in use.loops if is_spelled_out(each) and each.var in use.variables]
             chains += reduce(lambda count, each: count * copies(each, target), tiles, 1)
     room = target.vector_registers // 2
+    gathers = any(loop.var in variables(*use.cell.indices) and not is_pure(*use.cell.indices) for use in found)
+    if chains and gathers and instructions(loop.body, target) <= _FEW_INSTRUCTIONS:
+        return _GATHERED_LANES
     if chains:
         return lanes * max([count for count in (2, _MOST_REGISTERS) if count * chains <= room], default=1)
     narrowest = min((use.cell.dtype.bytes for use in found if loop.var in use.variables), default=8)

@@ -145,7 +145,7 @@ class _Turner:
         if not any(use.writes for use in group):
             return is_in_range(group[0].cell, scope) or any(_is_certain(use, loop.body) for use in group)
         first = next(use for use in group if use.writes)
-        return _is_certain(first, loop.body) and on_other_axes(first.cell, self._lane, loop.var)
+        return _is_certain(first, loop.body) and on_other_axes(first.cell, self._lane, loop.var, scope)
 
     def _in_squares(self, loop: For, rows: list[_Row]) -> For:
         side, lane = Const(self._side), self._lane

@@ -3,8 +3,9 @@
 from dataclasses import replace
 from functools import lru_cache, reduce
 
+from kscript.analysis.regions import unclamped
 from kscript.arith.convert import is_pure, to_expr, to_poly
-from kscript.arith.poly import Atom, Factor, Poly
+from kscript.arith.poly import Atom, Poly
 from kscript.ir.build import ONE, ZERO, is_const
 from kscript.ir.nodes import Allocate, Binary, Body, Buffer, Const, Expr, Load, Prefetch, Stmt, Store, Var
 from kscript.ir.traverse import bottom_up, map_expressions, subexpressions
@@ -66,18 +67,8 @@ def step_of(cell: Load, var: Var, scope: Scope) -> int | None:
     """How many elements an access moves on when `var` does, if that is a constant. A clamp counts as open."""
     if not is_pure(*cell.indices):
         return None
-    form = _unclamped(offset_of(cell, scope), var).linear_in(var)
+    form = unclamped(offset_of(cell, scope), var).linear_in(var)
     return form and form[0].constant
-
-
-def _unclamped(offset: Poly, var: Var) -> Poly:
-    def opened(factor: Factor) -> Poly | None:
-        if isinstance(factor, Var) or factor.kind not in ("min", "max"):
-            return None
-        moving = [arg for arg in factor.args if var in arg.variables]
-        return _unclamped(moving[0], var) if len(moving) == 1 else None
-
-    return offset.map_factors(opened) if offset.has_atoms else offset
 
 
 class Flattener:

@@ -27,7 +27,7 @@ from kscript.ir.nodes import (
 )
 from kscript.ir.traverse import bottom_up, subexpressions, substitute
 from kscript.lower.costs import is_tile
-from kscript.lower.flatten import step_of
+from kscript.lower.flatten import offset_of, step_of
 from kscript.lower.guards import trim
 from kscript.lower.queries import extent_of, is_regular, is_spelled_out, uses
 from kscript.lower.scopes import Scope, rewrite_loops
@@ -65,7 +65,7 @@ def _turned(outer: For, inner: For, scope: Scope, target: Target) -> Body | None
     across, along = (outer, inner) if inner.kind is LoopKind.VECTORIZED else (inner, outer)
 
     def is_turned(cell: Load, rows: For, lanes: For) -> bool:
-        return step_of(cell, rows.var, within) == 1 and on_other_axes(cell, rows.var, lanes.var)
+        return step_of(cell, rows.var, within) == 1 and on_other_axes(cell, rows.var, lanes.var, within)
 
     turned = [load for load in loads if is_turned(load, across, along)]
     turns_result = is_turned(written, across, along)
@@ -83,16 +83,20 @@ def _turned(outer: For, inner: For, scope: Scope, target: Target) -> Body | None
     )
 
 
-def on_other_axes(cell: Load, first: Var, second: Var) -> bool:
-    """Whether each variable moves an index of its own, so that no two iterations meet in one cell."""
-    movers = [to_poly(index).variables & {first, second} for index in cell.indices]
-    forms = [to_poly(index).linear_in(var) for index, found in zip(cell.indices, movers, strict=True) for var in found]
-    return (
-        sorted(map(len, filter(None, movers))) == [1, 1]
-        and {first} in movers
-        and {second} in movers
-        and all(form and form[0].constant for form in forms)
-    )
+def on_other_axes(cell: Load, first: Var, second: Var, scope: Scope) -> bool:
+    """Whether each variable moves steadily through axes of its own, so that no two iterations meet in one cell."""
+
+    def axes_of(var: Var) -> range:
+        moved = [axis for axis, index in enumerate(cell.indices) if var in to_poly(index).variables]
+        return range(moved[0], moved[-1] + 1) if moved else range(0)
+
+    def is_steady(var: Var) -> bool:
+        axes = slice(axes_of(var).start, axes_of(var).stop)
+        part = Load(Buffer("part", cell.dtype, cell.buffer.shape[axes]), cell.indices[axes])
+        form = offset_of(part, scope).linear_in(var)
+        return bool(form and form[0].constant)
+
+    return set(axes_of(first)).isdisjoint(axes_of(second)) and is_steady(first) and is_steady(second)
 
 
 class _Square:
