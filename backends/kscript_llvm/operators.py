@@ -89,15 +89,23 @@ class Operators(Instructions):
     def _extreme(self, op: BinaryOp, left: Value, right: Value) -> Value:
         if not left.dtype.is_float:
             return self.elementwise(("s" if left.dtype.kind == "int" else "u") + op, left, right)
-        # LLVM vectorises a scalar reduction only in this form, which x86 has no single instruction for.
-        if not self.target.is_x86 or ("reassoc" in self.flags and max(left.lanes, right.lanes) == 1):
+        if not self.target.is_x86:
             return self.elementwise(f"{op}imum", left, right)
         beats = "gt" if op == "max" else "lt"
         if right.known is not None and right.known == right.known:
             return self.select(self.test(f"fcmp u{beats}", left, right), left, right)
         # This is x86's own instruction, which gives its right operand if either is NaN.
         winner = self.select(self.test(f"fcmp o{beats}", left, right), left, right)
-        return self.select(self.test("fcmp uno", left, 0.0), left, winner)
+        is_nan = self.test("fcmp uno", left, 0.0)
+        if winner.lanes > 1:
+            return self.select(is_nan, left, winner)
+
+        def rarely() -> str:
+            self.function.do(self.intrinsic("sideeffect", "void"))  # or LLVM would make it a blend again
+            return left.ref
+
+        # A recurrence waits for a blend, but not for a branch.
+        return Value(left.dtype, self.function.choose(is_nan.ref, rarely, lambda: winner.ref, left.type, False))
 
     def extreme_so_far(self, op: BinaryOp, total: Value, value: Value) -> Value:
         """A step of a float reduction, which need not keep the bits of a NaN and so can do without a blend."""

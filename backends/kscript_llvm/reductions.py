@@ -50,8 +50,7 @@ def _combine(emitter: ExpressionEmitter, update: Reduce, current: Sequence[Expr]
     results = updated_cells(update, current)
     match results:
         case (Binary("min" | "max" as op, cell, value),) if value.dtype.is_float and value.dtype.bits > 16:
-            if emitter.lanes > 1 or not emitter.for_optimizer:
-                return [emitter.ops.extreme_so_far(op, emitter.value(cell), emitter.value(value))]
+            return [emitter.ops.extreme_so_far(op, emitter.value(cell), emitter.value(value))]
     reorders = emitter.for_optimizer and emitter.lanes == 1
     with emitter.with_flags(emitter.ops.flags or ("reassoc " if reorders else "")):
         return [emitter.value(result) for result in results]

@@ -13,7 +13,7 @@ from kscript.auto.nest import Nest, extent_of, is_box, names, volume
 from kscript.auto.patterns import SCATTERED, distance, is_contiguous, is_costly, is_window, lane_cost, mentions, step
 from kscript.auto.planner import TASK_OPERATIONS, Planner
 from kscript.ir.nodes import Block, For, Function, Load, Reduce, Store, While
-from kscript.ir.traverse import all_expressions, find, operands, variables
+from kscript.ir.traverse import all_expressions, find, operands, variables, written_buffers
 from kscript.schedule.handles import outputs
 
 _UNROLLED_OPERATIONS = 120
@@ -86,10 +86,14 @@ def unroll_inside(plan: Planner, nest: Nest, outside: Sequence[For]) -> None:
             plan.unroll_if_short(loop.name, 16 if inner.work() <= _UNROLLED_OPERATIONS else 1)
 
 
-def _gains_from_lanes(nest: Nest, vector: For) -> bool:
+def _gains_from_lanes(plan: Planner, nest: Nest, vector: For) -> bool:
     """Scattered accesses cost as much in a vector as one by one, so they need arithmetic to pay for the packing."""
-    scattered = sum(nest.repeats(a) for a in nest.arrays if lane_cost(a, vector.var) == SCATTERED)
-    return nest.work() >= scattered * _LIGHT_OPERATIONS
+    scattered = [access for access in nest.arrays if lane_cost(access, vector.var) == SCATTERED]
+    if scattered and (searches := find(While, [nest.loop])):  # Each of their steps costs a whole vector's accesses.
+        moves_cells = not {access.touch.buffer for access in scattered}.isdisjoint(written_buffers(searches))
+        if moves_cells or not plan.at_least(extent_of(vector), SCATTERED):
+            return False
+    return nest.work() >= sum(map(nest.repeats, scattered)) * _LIGHT_OPERATIONS
 
 
 def crossing_loop(nest: Nest, loops: Sequence[For], vector: For) -> For | None:
@@ -201,7 +205,7 @@ def run_across(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, thr
         if threads and rows[1:] and extent_of(plan.loop(tasks[-1])).constant not in range(2 * _ROWS_PER_TASK):
             # Finding a task's place in the fused loops takes divisions, which a short row would feel.
             tasks[-1] = sch.split(tasks[-1], _ROWS_PER_TASK)[0]
-    if _gains_from_lanes(nest, vector):
+    if _gains_from_lanes(plan, nest, vector):
         sch.vectorize(lanes)
         stream_outputs(plan, nest, vector, volume(flat))
     else:

@@ -18,8 +18,8 @@ from kscript.auto.marking import mark_loops
 from kscript.auto.nest import Nest, extent_of, names, volume
 from kscript.auto.patterns import SCATTERED, is_contiguous
 from kscript.auto.planner import Planner
-from kscript.ir.nodes import For, Reduce
-from kscript.ir.traverse import find
+from kscript.auto.reductions import sums_floats
+from kscript.ir.nodes import For
 from kscript.lower.transposes import LONGEST_SIDE
 
 _TRANSPOSE_BLOCK = 64
@@ -63,11 +63,7 @@ def _vectorize_sparse_sums(plan: Planner, nest: Nest, rows: Sequence[For]) -> No
     """A float sum over a sparse row waits for each addition, unless rows are so short that the next ones overlap."""
     for loop in loops_in(stmt for site in nest.sites for stmt in site.block.body):
         walked = [use.touch.buffer for use in nest.arrays if nest.under(use, loop) and is_contiguous(use, loop.var)]
-        if (
-            walked
-            and not loops_in(loop.body)
-            and any(update.cells[0].dtype.is_float for update in find(Reduce, [loop]))
-        ):
+        if walked and not loops_in(loop.body) and sums_floats(nest):
             if plan.at_least(to_poly(walked[0].shape[-1]) - volume(rows) * _LONG_SPARSE_ROW, 0):
                 plan.attempt("vectorize", loop.name)
 

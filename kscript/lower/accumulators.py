@@ -74,7 +74,8 @@ class _Totals:
         return REDUCERS[self.update.reducer].identity([buffer.dtype for buffer in self.buffers])
 
     def local_update(self) -> Reduce:
-        values = map(_widened, self.update.values, (buffer.dtype for buffer in self.buffers))
+        widen = _widened if self.update.reducer in ("add", "mul") else cast
+        values = map(widen, self.update.values, (buffer.dtype for buffer in self.buffers))
         return Reduce(self.update.reducer, self.cells(Binary("mod", LANE, Const(self.lanes))), tuple(values))
 
     def over_cells(self, body: Body, lane: Var) -> Body:
@@ -149,7 +150,7 @@ class _Promotion:
         lanes = self._lanes(shared, tiles) if shared else 0
         if shared and len(path) == 1 and extent_of(shared) == lanes:
             return None  # One step across the lanes is all that there is to do.
-        dtypes = [_total_type(update.reducer, value.dtype) for value in update.values]
+        dtypes = [_total_type(value.dtype) for value in update.values]
         is_kept = all(cell.buffer in self._in_registers for cell in update.cells)
         if is_kept and not lanes and dtypes == [cell.dtype for cell in update.cells]:
             return None
@@ -234,8 +235,8 @@ def _reach(totals: _Totals, scope: Scope) -> tuple[list[Poly], bool]:
     return guard, is_regular((loop,)) and all(fact and inner.proves(fact.substitute(first)) for fact in facts)
 
 
-def _total_type(reducer: str, dtype: DType) -> DType:
-    return FLOAT32 if reducer in ("add", "mul") and dtype.is_float and dtype.bits == 16 else dtype
+def _total_type(dtype: DType) -> DType:
+    return FLOAT32 if dtype.is_float and dtype.bits == 16 else dtype
 
 
 def _widened(value: Expr, dtype: DType) -> Expr:

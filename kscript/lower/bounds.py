@@ -122,6 +122,11 @@ def _check_in_place(site: Site, unproved: list[Obligation]) -> Body:
     return rewrite_accesses(site.block.body, check)
 
 
+def _covers(checked: Obligation, other: Obligation) -> bool:
+    """Whether `other` holds once `checked` does, as for a store that a comparison with the same cell guards."""
+    return checked.margin == other.margin and checked.access.touch.place.includes(other.access.touch.place)
+
+
 def _exact_terms(function: Function) -> dict[tuple[Monomial, int], None]:
     """The terms that the proofs about indices take as exact integers."""
     polys: dict[Poly, None] = {}
@@ -152,7 +157,8 @@ def add_checks(function: Function) -> tuple[Function, Body]:
     checked = {}
     for site in sites(function):
         unproved = obligations(site)
-        checks += [check for each in unproved if not each.depends_on_data for check in _entry_checks(each, done)]
-        if in_place := [each for each in unproved if each.depends_on_data]:
+        at_entry = [each for each in unproved if not each.depends_on_data]
+        checks += [check for each in at_entry for check in _entry_checks(each, done)]
+        if in_place := [each for each in unproved if not any(_covers(other, each) for other in at_entry)]:
             checked[site.block] = replace(site.block, body=_check_in_place(site, in_place))
     return replace_blocks(function, checked) if checked else function, (*map(_is_modest, scalars), *checks)
