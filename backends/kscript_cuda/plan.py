@@ -240,5 +240,7 @@ class Run:
         record = np.empty(_RECORD_BYTES, np.uint8)
         self._plan.gpu.download(record, address)
         status, *values = record.view(np.int64).tolist()
+        if status and not 0 <= status - Status.FIRST_FAULT < len(self._plan.details["faults"]):
+            raise DeviceError(f"{self._plan.name} has overwritten the record of its faults")
         if status:
             raise _Stop(status, values)

@@ -73,7 +73,10 @@ class SimulatedGpu(Gpu):
 
             return launch
 
-        return {name: launcher(Kernel(entry, lines)) for name, entry in parse(ptx.decode()).items()}
+        found = parse(ptx.decode(errors="replace"))
+        if missing := entries.keys() - found.keys():
+            raise DeviceError(f"the PTX has no kernel {min(missing)}")
+        return {name: launcher(Kernel(found[name], lines)) for name in entries}
 
     def tensor_map(self, address: int, matrix: Matrix) -> bytes:
         return tensor_map(address, matrix.item_bytes, matrix.shape, matrix.byte_strides, matrix.box)

@@ -62,19 +62,23 @@ class Entry:
     constants: bytes = b""
 
 
+# What Python and numpy raise where PTX has operands of the wrong kind, type or number.
+MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+_MOST_BYTES = 1 << 19  # in a block's shared memory, a thread's local memory, or a kernel's parameters or constants
+_DEEPEST = 64
 _AXES = [f"%{name}.{axis}" for name in ("tid", "ntid", "ctaid", "nctaid") for axis in "xyz"]
 _SPECIAL = {name: Register(name, 32) for name in (*_AXES, "%laneid", "%warpid")}
 
-_COMMENT = re.compile(r"//.*|/\*[\s\S]*?\*/")
-_FILE = re.compile(r'^\s*\.file\s+(\d+)\s+"([^"]*)".*', re.M)
-_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^)]*)\))?([^{]*)\{")
+_COMMENT = re.compile(r"//.*|/\*[\s\S]*?(?:\*/|\Z)")
+_FILE = re.compile(r'^[ \t]*\.file\s+(\d+)\s+"([^"]*)".*', re.M)
+_ENTRY = re.compile(r"\.entry\s+([\w$]+)\s*(?:\(([^){]*)\)?)?([^{]*)\{?")
 _VARIABLE = re.compile(
     r"\.(shared|local|global|const|param)\s+(?:\.align\s+(\d+)\s+)?\.[a-z]+(\d+)\s+(?:\.\w+\s*(?:\d+\s+)?)*"
     r"([\w$]+)\s*(?:\[(\d*)\])?(?:\s*=\s*\{?([^};]*))?"
 )
-_STATEMENT = re.compile(r"\s*(?:([{}])|\.loc\s+(\d+)\s+(\d+).*|([\w$]+)\s*:(?!:)|([^;]*);)")
+_STATEMENT = re.compile(r"\s*+(?:([{}])|\.loc\s+(\d+)\s+(\d+).*|([\w$]+)\s*:(?!:)|([^;]*);)")
 _INSTRUCTION = re.compile(r"(?:@(\S+)\s+)?([\w.:]+)(.*)", re.S)
-_OPERAND = re.compile(r"\[[^\]]*\]|\{[^}]*\}|[^,\s]+(?:\s*[|+]\s*[^,\s]+)?")
+_OPERAND = re.compile(r"\[[^][]*\]|\{[^{}]*\}|[^,\s]+(?:\s*[|+]\s*[^,\s]+)?")
 
 
 def parse(text: str) -> dict[str, Entry]:
@@ -83,14 +87,23 @@ def parse(text: str) -> dict[str, Entry]:
     entries, outside, position = {}, "", 0
     while header := _ENTRY.search(text, position):
         outside += text[position : header.start()]
-        reader = _EntryReader(header, outside, files)
-        position = reader.read_body(text, header.end())
-        entries[header[1]] = reader.finish()
+        try:
+            reader = _EntryReader(header, outside, files)
+            position = reader.read_body(text, header.end())
+            entries[header[1]] = reader.finish()
+        except MALFORMED as error:
+            raise DeviceError(f"the simulator cannot read a declaration in the PTX of {header[1]}: {error}") from error
     return entries
 
 
 def _literal(text: str) -> int:
     return int(text[2:], 16) if text[:2] in ("0f", "0F", "0d", "0D") else int(text.rstrip("U"), 0)
+
+
+def _within_limit(size: int) -> int:
+    if size > _MOST_BYTES:
+        raise ValueError(f"it needs {size:,} bytes, and the limit is {_MOST_BYTES:,}")
+    return size
 
 
 @dataclass(slots=True)
@@ -126,6 +139,8 @@ class _EntryReader:
             position, scope = statement.end(), self._scopes[-1]
             brace, file, line, label, rest = statement.groups()
             if brace == "{":
+                if len(self._scopes) == _DEEPEST:
+                    raise ValueError(f"its braces go more than {_DEEPEST} deep")
                 self._scopes.append(_Scope(position, scope.names.new_child(), scope.families.new_child()))
             elif brace:
                 self._outermost = self._scopes.pop()
@@ -153,7 +168,7 @@ class _EntryReader:
 
     def _place(self, space: str, size: int, alignment: int) -> int:
         start = -(-self._sizes[space] // alignment) * alignment
-        self._sizes[space] = start + size
+        self._sizes[space] = _within_limit(start + size)
         return start
 
     def _declare_variable(self, variable: re.Match[str]) -> None:
@@ -165,6 +180,7 @@ class _EntryReader:
         elif space in self._sizes:
             names[name] = self._place(space, size, int(alignment or item))
         else:
+            _within_limit(len(self._entry.constants) + max(size, item))
             values = [_literal(value.strip()) % (1 << 8 * item) for value in initial.split(",")] if initial else []
             names[name] = len(self._entry.constants) + (window(CONSTANTS) if space == "global" else 0)
             data = b"".join(value.to_bytes(item, "little") for value in values)
@@ -193,9 +209,9 @@ class _EntryReader:
             name, *modifiers = parts[2].split(".")
             operands = tuple(self._operand(operand, scope) for operand in _OPERAND.findall(parts[3]))
             guard = self._operand(parts[1], scope) if parts[1] else None
-        except ValueError:
+            assert guard is None or isinstance(guard, Register)
+        except MALFORMED:
             raise DeviceError(f"the simulator does not know an operand of the PTX instruction `{text}`") from None
-        assert guard is None or isinstance(guard, Register)
         return Instruction(name, tuple(modifiers), operands, guard, text, source)
 
     def _operand(self, text: str, scope: _Scope) -> Operand:

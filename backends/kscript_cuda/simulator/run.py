@@ -13,7 +13,7 @@ from kscript_cuda.simulator import hopper, integers, memory  # noqa: F401  (they
 from kscript_cuda.simulator.batch import Batch, Extents, Launch
 from kscript_cuda.simulator.decode import FAMILIES, Action, Decoder, Gated, Reader, Unknown, reader
 from kscript_cuda.simulator.memory import GlobalMemory, Lanes, Violation
-from kscript_cuda.simulator.parse import Entry, Instruction, Label
+from kscript_cuda.simulator.parse import MALFORMED, Entry, Instruction, Label
 
 _MOST_LANES = 16384
 _BATCH_BYTES = 64 << 20
@@ -53,7 +53,7 @@ def _decode(instruction: Instruction) -> _Step:
         case name, _ if name in FAMILIES:
             try:
                 step = _Step(guard, FAMILIES[name](decoder))
-            except Unknown:
+            except (Unknown, *MALFORMED):
                 step = None
     if step is None or decoder.left:
         raise DeviceError(f"the simulator does not know the PTX instruction `{instruction.text}`")
@@ -62,9 +62,10 @@ def _decode(instruction: Instruction) -> _Step:
 
 def _with_guesses_marked(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
     """The plain load before a compare-and-swap loop is only a first guess, and so cannot race."""
-    swapped = [each.operands[1] for each in instructions if each.name == "atom" and "cas" in each.modifiers]
+    swapped = [each.operands[1:2] for each in instructions if each.name == "atom" and "cas" in each.modifiers]
     for each in instructions:
-        is_guess = each.name == "ld" and each.operands[1] in swapped and not {"relaxed", "volatile"} & {*each.modifiers}
+        is_plain = each.name == "ld" and not {"relaxed", "volatile"} & {*each.modifiers}
+        is_guess = is_plain and each.operands[1:2] in swapped
         yield replace(each, modifiers=(*each.modifiers, "guess")) if is_guess else each
 
 
@@ -122,6 +123,8 @@ class _Scheduler:
                     self._ready, self._waiting, self._moved = self._waiting, {}, False
         except Violation as violation:
             raise self._explain(violation) from None
+        except MALFORMED as error:
+            raise self._kernel.error("the simulator cannot run this instruction", self._batch.instruction) from error
         if self._waiting:
             raise self._deadlock()
 
