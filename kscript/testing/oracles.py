@@ -23,10 +23,10 @@ from kscript.testing.domain import Domain
 from kscript.testing.subject import call_with
 
 MAX_PYTHON_WORK = 300_000  # statements
-# A kernel computes these by a few exact operations, whose roundings are not numpy's.
+# A kernel computes these by exact operations, but may round, or order 0.0 and -0.0, otherwise than numpy.
 _FORMULAS = (
-    *(np.hypot, np.radians, np.deg2rad, np.degrees, np.rad2deg, np.power),
-    *(math.hypot, math.radians, math.degrees),
+    *(np.hypot, np.radians, np.deg2rad, np.degrees, np.rad2deg, np.power, np.interp),
+    *(math.hypot, math.radians, math.degrees, np.sort, np.unique, np.median, sorted),
 )
 
 

@@ -91,7 +91,7 @@ def test_the_largest_of_nothing_is_an_error():
         ("a[a[:, None] > 0] = 1", "same shape"),
         ("a.reshape(2, 4)[0, 0] = 1", "Index a itself"),
         ("b = a if a[0] else -a", "if statement"),
-        ("np.sort(a[:, None])", "np.sort in a kernel: it takes a vector"),
+        ("np.argsort(a[:, None])", "np.argsort in a kernel: it takes a vector"),
         ("a.partition(2)", "Write anything else as loops"),
     ],
 )

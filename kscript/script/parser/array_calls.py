@@ -12,13 +12,14 @@ from kscript.arith.convert import to_expr, to_poly
 from kscript.arith.poly import Poly, ceil_div, maximum
 from kscript.errors import KernelError
 from kscript.ir import promotion
-from kscript.ir.build import ONE, ZERO
+from kscript.ir.build import ZERO
 from kscript.ir.dtypes import BOOL, INT64
-from kscript.ir.nodes import Binary, Checked, If, Load, Store, Var
+from kscript.ir.nodes import Binary, Cast, Checked, Load, Store, Var
 from kscript.ir.promotion import Value, literal
 from kscript.ops.reductions import total_type
-from kscript.ops.sizes import as_dim, as_poly, volume
-from kscript.script.parser import arrays, indexing, loops, temporaries, views
+from kscript.ops.sizes import Judge, as_dim, as_poly, judged_by, volume
+from kscript.script import routines
+from kscript.script.parser import arrays, indexing, library, loops, temporaries, views
 from kscript.script.parser.arrays import as_operand, checked, computed, elementwise, evaluated
 from kscript.script.parser.context import Context
 from kscript.script.parser.sequences import Items
@@ -37,12 +38,13 @@ from kscript.script.parser.values import (
 from kscript.te.loops import nest
 
 _FIRST = literal(0)
+_PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
-def _axis_of(array: ops.Array, axis: object) -> int:
-    if not -array.ndim <= (along := as_constant(axis, "an axis")) < array.ndim:
-        raise KernelError(f"an array of rank {array.ndim} has no axis {along}")
-    return along % array.ndim
+def _axis_of(rank: int, axis: object) -> int:
+    if not -rank <= (along := as_constant(axis, "an axis")) < rank:
+        raise KernelError(f"an array of rank {rank} has no axis {along}")
+    return along % rank
 
 
 def _axes(axis: object) -> int | tuple[int, ...] | None:
@@ -83,10 +85,12 @@ def _size(context: Context, node: ast.expr, a: object, /) -> Value:
     return reduce(partial(promotion.binary, "mul"), _shape(context, node, a) or [literal(1)])
 
 
-def _variance(context: Context, node: ast.Call, a: object, /, axis: object = None, *, ddof: object = None) -> object:
+def _variance(
+    context: Context, node: ast.Call, a: object, /, axis: object = None, *, ddof: object = None, keepdims: object = None
+) -> object:
     mean = _reduce(ops.mean, context, node, a, axis, keepdims=literal(True))
     squares = elementwise(context, "square", node, elementwise(context, "subtract", node, a, mean))
-    variance = _reduce(ops.mean, context, node, squares, axis)
+    variance = _reduce(ops.mean, context, node, squares, axis, keepdims=keepdims)
     if ddof is None:
         return variance
     count = promotion.binary("floordiv", _size(context, node, a), _size(context, node, variance))
@@ -94,14 +98,20 @@ def _variance(context: Context, node: ast.Call, a: object, /, axis: object = Non
     return elementwise(context, "multiply", node, variance, promotion.binary("div", count, freedom))
 
 
-def _deviation(context: Context, node: ast.Call, a: object, /, axis: object = None, *, ddof: object = None) -> object:
-    return elementwise(context, "sqrt", node, _variance(context, node, a, axis, ddof=ddof))
+def _deviation(
+    context: Context, node: ast.Call, a: object, /, axis: object = None, *, ddof: object = None, keepdims: object = None
+) -> object:
+    return elementwise(context, "sqrt", node, _variance(context, node, a, axis, ddof=ddof, keepdims=keepdims))
 
 
 def _running(op: str, context: Context, node: ast.Call, a: object, /, axis: object = None) -> Array | Value:
     span = context.span(node)
-    terms = as_operand(context, flat(context, node, a) if axis is None else a, span)
-    along = _axis_of(terms, _FIRST if axis is None else axis)
+    terms = as_operand(context, rows := flat(context, node, a) if axis is None else a, span)
+    along = _axis_of(terms.ndim, _FIRST if axis is None else axis)
+    if along == terms.ndim - 1:
+        totals = temporaries.new(context, node, _shape(context, node, rows), total_type(terms.dtype))
+        library.run(routines.numeric.accumulate_rows, context, node, _as_array(context, node, rows), totals, op)
+        return totals
     wide = ops.astype(terms, dtype=total_type(terms.dtype))
     return evaluated(context, ops.accumulate(wide, axis=along, op=op), node)
 
@@ -163,6 +173,52 @@ def transpose(context: Context, node: ast.expr, a: object, /, *axes: object) -> 
     return views.transposed(a, range(rank)[::-1] if order is None else [int(n) % rank for n in np.atleast_1d(order)])
 
 
+def _swap_axes(context: Context, node: ast.Call, a: object, /, axis1: object, axis2: object) -> Array | Computed:
+    order = list(range(len(_shape(context, node, a))))
+    first, second = (_axis_of(len(order), axis) for axis in (axis1, axis2))
+    order[first], order[second] = second, first
+    return transpose(context, node, a, tuple(map(literal, order)))
+
+
+def _expand_dims(context: Context, node: ast.Call, a: object, /, axis: object) -> Array:
+    array = as_array(context.settle(a, "expanded"))
+    index = [*[slice(None)] * _axis_of(len(array.shape) + 1, axis), None]
+    return views.subview(context, array, index, [context.span(node)] * len(index))
+
+
+def _pad(
+    context: Context,
+    node: ast.Call,
+    a: object,
+    /,
+    pad_width: object,
+    mode: object = "constant",
+    *,
+    constant_values: object = _FIRST,
+) -> Array | Value:
+    def pair(widths: object) -> tuple[int, int]:
+        given = [as_constant(width, "a width") for width in (widths if isinstance(widths, tuple) else [widths])]
+        if len(given) not in (1, 2) or min(given) < 0:
+            raise KernelError("np.pad takes one width or two for each axis, and none is negative")
+        return given[0], given[-1]
+
+    span = context.span(node)
+    source = as_operand(context, a, span)
+    if mode not in _PAD_MODES:
+        raise KernelError(f"in a kernel, the modes of np.pad are {', '.join(_PAD_MODES)}")
+    by_axis = (
+        pad_width
+        if isinstance(pad_width, tuple) and any(isinstance(each, tuple) for each in pad_width)
+        else (pad_width,)
+    )
+    widths = list(map(pair, by_axis)) * (source.ndim if len(by_axis) == 1 else 1)
+    if len(widths) != source.ndim:
+        raise KernelError(f"np.pad gets widths for {len(widths)} axes, but the array has {source.ndim}")
+    fill = as_operand(context, promotion.cast(as_number(constant_values), source.dtype), span)
+    unaided = judged_by(Judge())(ops.pad)  # It asks whether the padding is short, and either answer is allowed.
+    return evaluated(context, checked(context, span, unaided, source, fill, widths=widths, mode=mode), node)
+
+
 def _reshape(context: Context, node: ast.expr, a: object, /, *shape: object) -> Array | Computed:
     span, source = context.span(node), as_operand(context, a, context.span(node))
     if not shape:
@@ -216,7 +272,7 @@ def _concatenate(context: Context, node: ast.Call, parts: object, /, axis: objec
     span = context.span(node)
     operands = [as_operand(context, flat(context, node, part) if axis is None else part, span) for part in parts]
     dtype = reduce(promotion.promote, [operand.dtype for operand in operands])
-    along = 0 if axis is None else _axis_of(operands[0], axis)
+    along = 0 if axis is None else _axis_of(operands[0].ndim, axis)
     typed = (ops.astype(operand, dtype=dtype) for operand in operands)
     return evaluated(context, checked(context, span, ops.concatenate, *typed, axis=along), node)
 
@@ -244,9 +300,13 @@ def pick(context: Context, node: ast.expr, a: object, chooser: object, axis: int
     count = Load(context.new_scalar("count", INT64, assigned_once=True), ())
     indices = [Var(f"i{axis}") for axis in range(source.ndim)]
     at, place = list(map(Poly.of, indices)), Checked(count, room.shape[0], False, room.label, span)
-    keep = Store(room.buffer, (place,), source[at].value.expr, span), Store(count.buffer, (), Binary("add", count, ONE))
+    # Without a branch: every cell is written after those kept so far, and counts only if it is chosen.
+    keep = (
+        Store(room.buffer, (place,), source[at].value.expr, span),
+        Store(count.buffer, (), Binary("add", count, Cast(INT64, chosen[at].value.expr))),
+    )
     context.emit(Store(count.buffer, (), ZERO, span))
-    context.emit(*nest(indices, computed(source, span).shape, (If(chosen[at].value.expr, keep),)))
+    context.emit(*nest(indices, computed(source, span).shape, keep))
     return views.prefix(room, count)
 
 
@@ -297,6 +357,7 @@ METHODS: dict[str, Callable[..., object]] = {
     **{"var": _variance, "std": _deviation, "cumsum": partial(_running, "add"), "cumprod": partial(_running, "mul")},
     **{"dot": _dot, "astype": _astype, "copy": _copy, "fill": _fill},
     **{"transpose": transpose, "reshape": _reshape, "ravel": flat, "flatten": _flatten},
+    "swapaxes": _swap_axes,
 }
 ATTRIBUTES: dict[str, Callable[..., object]] = {
     **{"shape": _shape, "ndim": _rank, "size": _size, "T": transpose, "flat": flat}
@@ -308,5 +369,5 @@ HANDLERS: dict[object, Callable[..., object]] = {
     **{np.array: converted, np.asarray: _as_array, np.matmul: matmul, np.arange: _arange},
     **{vars(np)[name]: ATTRIBUTES[name] for name in ("shape", "ndim", "size")},
     np.ascontiguousarray: _contiguous,
-    **{np.count_nonzero: _count_nonzero, np.concatenate: _concatenate},
+    **{np.count_nonzero: _count_nonzero, np.concatenate: _concatenate, np.expand_dims: _expand_dims, np.pad: _pad},
 }

@@ -144,7 +144,7 @@ def _divmod(context: Context, node: ast.Call, /, *args: object) -> tuple[Value, 
 
 def _logarithm(context: Context, node: ast.Call, /, *args: object) -> object:
     if len(args) == 2:
-        return library.run(routines.log_to_base, context, node, *args)
+        return library.run(routines.numeric.log_to_base, context, node, *args)
     return operation("log", context, node, *args)
 
 
@@ -165,7 +165,7 @@ def _result_type(_: Context, node: ast.Call, first: object, /, *others: object) 
 
 def _sorted(context: Context, node: ast.Call, items: object, /) -> Container:
     copy = containers.construct("List", None, context, node, items)
-    library.run(routines.sort_in_place, context, node, copy)
+    library.run(routines.ordering.sort_in_place, context, node, copy)
     return copy
 
 
@@ -284,7 +284,7 @@ def _elementwise(callee: object, context: Context, node: ast.Call, /, *args: obj
         arrays.assign(context, as_array(out), _elementwise(callee, context, node, *args), context.span(node))
         return out
     if callee is np.clip and None in args:
-        return library.run(routines.clip, context, node, *args)
+        return library.run(routines.numeric.limit, context, node, *args)
     name, on_numbers = _array_functions()[id(callee)], _handlers().get(id(callee))
     if on_numbers and not any(map(arrays.is_array, args)):
         return on_numbers(context, node, *args)
@@ -342,8 +342,8 @@ def _refusal(callee: object, name: str) -> KernelError:
         return KernelError(f"{name} is {describe(callee)}, which cannot be called")
     return KernelError(
         f"a kernel cannot call {name}",
-        hint="Write it as loops over elements. A kernel may call the math functions of ks, casts, @ks.inline helpers "
-        "and other kernels.",
+        hint="Write it as loops over elements, here or in an @ks.inline helper. For numpy code without loops, "
+        "@ks.function knows more of numpy.",
     )
 
 

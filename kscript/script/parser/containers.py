@@ -54,6 +54,9 @@ def _change(context: Context, node: ast.expr, container: Container, name: str, *
 
 def _element(context: Context, node: ast.expr, container: Container, thing: object, is_key: bool = False) -> Expr:
     """A key or a value that is to be stored."""
+    if isinstance(thing, tuple):
+        hint = "Keep each part in a list of its own, or pack them into one integer, as in y * width + x."
+        raise KernelError("lists and dicts hold numbers, but this is a tuple", hint=hint)
     value = as_number(thing)
     context.elements.note(container, value, is_key)
     known = _type(context, container)

@@ -13,6 +13,7 @@ from kscript.script.parser.context import Context
 from kscript.script.source import source_of
 
 _source_of = cache(source_of)
+_FILES = {function.__code__.co_filename for function in routines.FUNCTIONS}
 
 
 def run(routine: Callable[..., Any], context: Context, node: ast.Call, /, *args: object, **keywords: object) -> object:
@@ -20,7 +21,7 @@ def run(routine: Callable[..., Any], context: Context, node: ast.Call, /, *args:
     try:
         return inlining.call_helper(context, node, _source_of(routine), (args, keywords))
     except KernelError as error:
-        if context.frame.source.file == routines.__file__:
+        if context.frame.source.file in _FILES:
             raise
         raise context.error(f"in this call of {ast.unparse(node.func)} in a kernel: {error.message}", node) from None
 
@@ -32,6 +33,6 @@ def _need(_: Context, node: ast.Call, condition: Value, problem: str) -> None:
 
 HANDLERS: dict[object, Callable[..., object]] = {
     **{function: partial(run, routine) for function, routine in routines.ROUTINES.items()},
-    **{helper: partial(run, helper) for helper in routines.HELPERS},
-    routines.need: _need,
+    **{helper: partial(run, helper) for helper in routines.FUNCTIONS},
+    routines.shapes.need: _need,
 }
