@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from kscript.analysis.rewrite import with_sizes
+from kscript.driver.workers import prepared
 from kscript.graph.graph import Graph
 from kscript.graph.kernels import FusedKernel, shared
 from kscript.graph.model import Model, Port, Progress
@@ -75,9 +76,11 @@ def compile_plan(graph: Graph, target: Target, progress: Progress = iter) -> Pla
     kernels: dict[Any, int] = {}
     functions: dict[Hashable, Function] = {}
     calls = []
-    for step in progress(working):
+    for step in working:
         function, operands = _launch_of(step, functions)
         calls.append((kernels.setdefault(shared(function, target), len(kernels)), operands, _label(step)))
+    for _ in zip(progress(list(kernels)), prepared(list(kernels)), strict=True):
+        pass
 
     blocks = {memory_of(node): block for block, node in enumerate([*graph.inputs, *outputs])}
     lives: dict[Node, tuple[int, int, int]] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from kscript import ops, te
-from kscript.driver.build import build
+from kscript.driver.backends import compiled_for
 from kscript.driver.kernel import Kernel
 from kscript.graph.assumptions import Assumptions
 from kscript.graph.fusion import Group, is_literal
@@ -33,11 +33,11 @@ class _Content:
 
 @functools.lru_cache(maxsize=1024)
 def _shared(content: _Content, target: Target | None) -> Any:
-    return Kernel(content.function) if target is None else build(Kernel(content.function), target)
+    return Kernel(content.function) if target is None else compiled_for(Kernel(content.function), target)
 
 
 def shared(function: Function, target: Target | None = None) -> Any:
-    """The one `Kernel` of all equal functions, or with a target its one build."""
+    """The one `Kernel` of all equal functions, or with a target its one `Compiled`, which may have no code yet."""
     return _shared(_Content(content_hash(function), function), target)
 
 

@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+import kscript as ks
+from kscript.graph.tracing.shapes import full
 from kscript.ir.scalars import as_dtype
+from kscript.onnx import loops
 from kscript.onnx.operators import (
     OPERATORS,
     UnsupportedError,
@@ -22,7 +25,6 @@ from kscript.onnx.operators import (
     on_axis,
     widened,
 )
-from kscript.script import elementwise as language
 
 _LONG_HALF_ROW = 1 << 8
 
@@ -54,13 +56,13 @@ def _softplus(x: Value) -> Value:
 
 def _gelu(x: Value, *, approximate: str = "none") -> Value:
     if approximate == "tanh":
-        return x * language.sigmoid(x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
-    return 0.5 * x * (1 + language.erf(x * math.sqrt(0.5)))
+        return x * ks.sigmoid(x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
+    return 0.5 * x * (1 + ks.erf(x * math.sqrt(0.5)))
 
 
 _FORMULAS: dict[str, Callable[..., Value]] = {
-    "Erf": lambda x: language.erf(x),
-    "Sigmoid": lambda x: language.sigmoid(x),
+    "Erf": lambda x: ks.erf(x),
+    "Sigmoid": lambda x: ks.sigmoid(x),
     "Relu": lambda x: np.maximum(x, 0),
     "LeakyRelu": lambda x, *, alpha=0.01: np.where(x < 0, alpha * x, x),
     "PRelu": lambda x, slope: np.where(x < 0, slope * x, x),
@@ -81,7 +83,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "Div": lambda a, b: a / b if is_float(a) else (a - np.fmod(a, b)) // b,
     "Mod": lambda a, b, *, fmod=0: np.fmod(a, b) if fmod else a % b,
     "BitShift": lambda a, b, *, direction: a << b if direction == "LEFT" else a >> b,
-    "Pow": lambda x, y: x ** y.astype(x.dtype, copy=False) if is_float(x) else language.pow(x, y),
+    "Pow": lambda x, y: x ** y.astype(x.dtype, copy=False) if is_float(x) else ks.pow(x, y),
     "MatMul": lambda a, b: a @ b,
     "Einsum": lambda *xs, equation: np.einsum(equation, *xs),
 }
@@ -187,6 +189,17 @@ _define_running("CumSum", np.cumsum, 0)
 _define_running("CumProd", np.cumprod, 1)
 
 
+@defines("TopK")
+def _top_k(x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Value:
+    rows, (count,) = np.moveaxis(x, axis, -1), integers(k)
+    if not 0 <= count <= rows.shape[-1]:
+        raise ValueError(f"it cannot take {count} of {rows.shape[-1]} elements")
+    results = [full((math.prod(rows.shape[:-1]), count), 0, dtype) for dtype in (x.dtype, np.int64)]
+    if results[0].size:
+        loops.top_k(getattr(ks, x.dtype.name), bool(largest))(rows.reshape(-1, rows.shape[-1]), *results)
+    return tuple(np.moveaxis(each.reshape(*rows.shape[:-1], count), -1, axis) for each in results)
+
+
 def _softmax_axes(x: Value, axis: int | None, opset: int) -> tuple[int, ...]:
     if opset >= 13:
         return (-1 if axis is None else axis,)
@@ -253,7 +266,7 @@ def _quantize(
     steps = np.rint(x / _per_channel(scale, x, axis, block_size)).astype(np.float32, copy=False)
     if zero is not None:
         steps = steps + _per_channel(zero.astype(np.float32), x, axis, block_size)
-    return language.cast(steps, dtype)
+    return ks.cast(steps, dtype)
 
 
 @defines("Dropout")

@@ -13,13 +13,14 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 from kscript.errors import FormatError
 from kscript.graph.tracing import Tracer
 from kscript.graph.tracing.trace import NotKnownError, current
-from kscript.onnx import arithmetic, layers, movement, resize  # noqa: F401 (they fill the table)
+from kscript.onnx import arithmetic, layers, movement, recurrent, resize  # noqa: F401 (they fill the table)
 from kscript.onnx.operators import OPERATORS, UnsupportedError, Value, fixed
-from kscript.onnx.scan import scan
+from kscript.onnx.scan import loop, scan
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 _MOST_NESTED_FUNCTIONS = 64
+_WITH_BODIES = ("If", "Loop", "Scan")
 
 
 class NodeError(FormatError, ValueError):
@@ -40,6 +41,12 @@ def _schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
         return defs.get_schema(node.op_type, opsets.get(_domain(node), 0), _domain(node))
     except defs.SchemaError:
         return None
+
+
+def _is_defined(schema: Any) -> bool:
+    """Whether this version of an operator has a definition here. Scan 8 had batches of sequences."""
+    is_known = schema.name in (*OPERATORS, *_WITH_BODIES) and (schema.name, schema.since_version) != ("Scan", 8)
+    return is_known and not schema.domain and schema.since_version <= NEWEST_OPSET
 
 
 def _nearest(versions: Sequence[int], opset: int) -> int:
@@ -89,29 +96,19 @@ class Importer:
         """The operator of each node that cannot be imported. `seen` has the functions that have been looked into."""
         for node in nodes:
             key, schema = (node.domain, node.op_type, node.overload), _schema(node, opsets)
-            name = f"{_domain(node)}.{node.op_type}".removeprefix(".")
-            body = self._functions.get(key)
-            if (
-                body is None
-                and schema is not None
-                and name in (*OPERATORS, "If", "Scan")
-                and schema.since_version <= NEWEST_OPSET
-            ):
-                for branch in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-                    yield from self.unsupported(branch.node, opsets, seen)
-                continue
-            if (
-                body is None
-                and schema is not None
-                and schema.has_function
-                and not schema.has_context_dependent_function
-            ):
+            name, body = f"{_domain(node)}.{node.op_type}".removeprefix("."), self._functions.get(key)
+            for branch in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+                yield from self.unsupported(branch.node, opsets, seen)
+            if body is None:
+                if schema is not None and (_is_defined(schema) or schema.has_context_dependent_function):
+                    continue
+                if schema is None or not schema.has_function:
+                    yield name
+                    continue
                 body = _function_of(schema, node, opsets[_domain(node)], ())
-            if body is not None and key not in seen:
+            if key not in seen:
                 missing = list(self.unsupported(body.node, {**opsets, **opsets_of(body)}, seen | {key}))
                 yield from missing if key in self._functions else [name] * bool(missing)
-            elif body is None and (schema is None or not schema.has_context_dependent_function):
-                yield name
 
     def run_graph(
         self,
@@ -160,23 +157,22 @@ class Importer:
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             defaults = {attribute.name: attribute for attribute in function.attribute_proto}
             return self._call(function, inputs, opsets, defaults | attributes)
-        if schema is None:
+        if schema is None or not (_is_defined(schema) or schema.has_function or schema.has_context_dependent_function):
             raise UnsupportedError("the operator is not supported")
-        if node.op_type == "If":
-            branch = attributes["then_branch" if fixed(inputs[0]) else "else_branch"].g
-            return self.run_graph(branch, values, opsets, passed)
-        if node.op_type == "Scan" and opsets[""] > 8:  # before that it had batches of sequences
-            body = attributes.pop("body").g
+        if _is_defined(schema) and node.op_type in _WITH_BODIES:
 
-            def step(given: Sequence[Value]) -> list[Value]:
-                named = dict(zip((each.name for each in body.input), given, strict=True))
-                return self.run_graph(body, {**values, **named}, opsets, passed)
+            def step(name: str, given: Sequence[Value]) -> list[Value]:
+                named = dict(zip((each.name for each in attributes[name].g.input), given, strict=True))
+                return self.run_graph(attributes[name].g, {**values, **named}, opsets, passed)
 
-            return scan(step, inputs, **{name: self._attribute(each) for name, each in attributes.items()})
-        if not _domain(node) and node.op_type in OPERATORS and schema.since_version <= NEWEST_OPSET:
+            if node.op_type == "If":
+                return step("then_branch" if fixed(inputs[0]) else "else_branch", ())
+            if node.op_type == "Loop":
+                return loop(functools.partial(step, "body"), inputs, outputs=len(node.output))
+            options = {name: self._attribute(each) for name, each in attributes.items() if name != "body"}
+            return scan(functools.partial(step, "body"), inputs, **options)
+        if _is_defined(schema):
             return self._define(OPERATORS[node.op_type], node, inputs, opsets[""])
-        if not schema.has_function and not schema.has_context_dependent_function:
-            raise UnsupportedError("the operator is not supported")
         defaults = {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
         function = _function_of(schema, node, opsets[_domain(node)], inputs)
         return self._call(function, inputs, opsets, defaults | attributes)
@@ -212,13 +208,9 @@ class Importer:
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
-        return (
-            self._read(value)
-            if isinstance(value, TensorProto)
-            else value.decode()
-            if isinstance(value, bytes)
-            else value
-        )
+        if isinstance(value, TensorProto):
+            return self._read(value)
+        return value.decode() if isinstance(value, bytes) else value
 
 
 def _lookup(values: Mapping[str, Value], name: str) -> Value:

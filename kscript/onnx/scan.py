@@ -1,16 +1,19 @@
-"""ONNX's Scan, unrolled."""
+"""ONNX's Scan and Loop, unrolled."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
-from kscript.onnx.operators import UnsupportedError, Value, on_axis
+from kscript.onnx.operators import UnsupportedError, Value, fixed, on_axis
+
+_Body: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]
 
 _MOST_STEPS = 256
 
 
 def scan(
-    body: Callable[[Sequence[Value]], Sequence[Value]],
+    body: _Body,
     inputs: Sequence[Value],
     *,
     num_scan_inputs: int,
@@ -35,3 +38,19 @@ def scan(
     zeros = (0,) * len(steps[0])
     results = zip(zip(*steps, strict=True), scan_output_axes or zeros, scan_output_directions or zeros, strict=True)
     return [*states, *(np.stack(parts[::-1] if backward else parts, axis) for parts, axis, backward in results)]
+
+
+def loop(body: _Body, inputs: Sequence[Value], *, outputs: int) -> list[Value]:
+    """`body` is like a scan's, but first takes the step's number and the condition, and gives the condition."""
+    most, condition, *states = inputs
+    steps: list[Sequence[Value]] = []
+    goes_on = np.True_ if condition is None else condition
+    while (most is None or len(steps) < fixed(most)) and (condition is None or fixed(goes_on)):
+        if len(steps) == _MOST_STEPS:
+            raise UnsupportedError(f"a loop may have up to {_MOST_STEPS} steps")
+        goes_on, *made = body([np.array(len(steps), np.int64), goes_on, *states])
+        states = made[: len(states)]
+        steps.append(made[len(states) :])
+    if not steps and outputs > len(states):
+        raise UnsupportedError("a loop that collects results must have a step")
+    return [*states, *map(np.stack, zip(*steps, strict=True))]

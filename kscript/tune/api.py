@@ -18,6 +18,7 @@ from kscript.driver.records import Record
 from kscript.driver.schedule import Schedule, Trace, auto_schedule
 from kscript.driver.threads import default_threads
 from kscript.driver.tuned import deciding_sizes
+from kscript.driver.workers import MOST_WORKERS
 from kscript.errors import ScheduleError
 from kscript.ir.limits import deep_recursion
 from kscript.target import Target, as_target
@@ -27,7 +28,6 @@ from kscript.tune.job import Job, make_job
 from kscript.tune.report import Progress, Tuning
 from kscript.tune.spaces import UserSpace
 
-_MOST_WORKERS = 8  # More would only queue for their turn to time.
 _MOST_BYTES = 2 << 30  # of arguments, over all the workers
 
 
@@ -152,7 +152,7 @@ def tune(
         archive, pickled = _Archive(kernel, job), pickle.dumps(job, pickle.HIGHEST_PROTOCOL)
     bar = Progress(kernel.__name__, budget, progress)
     campaign = Campaign(pickled, space, archive.find, started, budget, timeout, bar)
-    width = max(1, min(default_threads(), _MOST_WORKERS, _MOST_BYTES // (job.bytes + 1)))
+    width = max(1, min(default_threads(), MOST_WORKERS, _MOST_BYTES // (job.bytes + 1)))
     with nullcontext(executor) if executor else ThreadPoolExecutor(width + 1) as pool:
         campaign.run(pool, width, widens=executor is not None)
     return _conclude(kernel, target, campaign, archive, is_users=space is not None)

@@ -1,17 +1,12 @@
-"""The task that an executor runs. It hands its errand to a worker process, and keeps that process for the next one.
-
-The workers are plain subprocesses, because `multiprocessing` cannot start one from a daemon, such as a Dask worker.
-"""
+"""The task that an executor runs. It hands its errand to a worker process, and keeps that process for the next one."""
 
 import os
 import signal
 import socket
-import subprocess
-import sys
 import threading
 import time
-from multiprocessing.connection import Pipe
 
+from kscript.driver.workers import start_worker
 from kscript.errors import Error
 from kscript.tune.messages import Errand, Order, Outcome, Reply
 
@@ -21,15 +16,7 @@ _PASS_SECONDS = 0.05  # for which a machine with nothing to do keeps its task, o
 
 class _Process:
     def __init__(self) -> None:
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kscript.tune.worker", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # so that Ctrl-C leaves it ready for the last race
-            )
+        self._process, self._connection = start_worker("kscript.tune.worker")
         self.machine = ""
 
     @property

@@ -4,7 +4,6 @@ import gc
 import pickle
 import resource
 import signal
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -13,6 +12,7 @@ from multiprocessing.connection import Connection
 from kscript.driver.compiled import Compiled
 from kscript.driver.records import machine_name
 from kscript.driver.threads import set_num_threads
+from kscript.driver.workers import parent
 from kscript.ir.limits import deep_recursion
 from kscript.runtime.interface import Binary
 from kscript.schedule.scheduler import Scheduler
@@ -141,4 +141,4 @@ def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+    serve(parent())
