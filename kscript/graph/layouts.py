@@ -16,6 +16,7 @@ from kscript.graph.nodes import Constant, Node, Operation, apply, constant, made
 from kscript.graph.passes import Uses, rewrite, simplified
 from kscript.ir.dtypes import FLOAT32, FLOAT64
 from kscript.ops import Kind, winograd
+from kscript.ops.sizes import Shape
 from kscript.runtime.arguments import Array
 from kscript.target import Target
 
@@ -81,6 +82,14 @@ def _panels(weights: Array, width: int, axis: int) -> Constant:
 
 def _first_outputs(node: Node, count: int) -> Node:
     return simplified(apply(ops.slice, node, spans=tuple((0, size, 1) for size in (*node.shape[:-1], count))))
+
+
+def _is_cut(node: Node, shape: Shape) -> bool:
+    """Whether it has this shape, and is most of the first outputs of another value."""
+    cut = made_by(node, ops.slice)
+    if cut is None or node.shape != shape or cut.inputs[0].shape[-1] > 2 * shape[-1]:
+        return False
+    return cut.inputs[0].shape[:-1] == shape[:-1] and cut.attributes["spans"] == tuple((0, n, 1) for n in shape)
 
 
 def _packed_matmul(x: Node, weights: Array, vectors: _Vectors, label: str) -> Node:
@@ -163,6 +172,24 @@ def _shuffled_channels(node: Operation) -> Node | None:
     return apply(ops.reshape, swapped, shape=source.inputs[0].shape)
 
 
+def _before_cut(node: Operation, _: Uses) -> Node:
+    """Elementwise work on a padded product goes before the padding is cut off, where it can join the product."""
+    cuts = [x for x in node.inputs if not isinstance(x, Constant)]
+    if node.operator.kind is not Kind.ELEMENTWISE or not cuts or not all(_is_cut(x, node.shape) for x in cuts):
+        return node
+    (width, *others), count = {int(x.inputs[0].shape[-1]) for x in cuts}, int(node.shape[-1])
+
+    def whole(x: Node) -> Node:
+        if not isinstance(x, Constant):
+            return x.inputs[0]
+        is_along = x.ndim and x.shape[-1] > 1
+        return constant(np.pad(x.value, [(0, 0)] * (x.ndim - 1) + [(0, width - count)], "edge")) if is_along else x
+
+    if others:
+        return node
+    return _first_outputs(apply(node.operator, *map(whole, node.inputs), label=node.label, **node.attributes), count)
+
+
 def _arranged(target: Target, fastmath: bool, node: Operation, _: Uses) -> Node:
     if node.operator in (ops.conv, ops.matmul):
         x, weights = node.inputs
@@ -189,4 +216,6 @@ def _arranged(target: Target, fastmath: bool, node: Operation, _: Uses) -> Node:
 def laid_out(outputs: Sequence[Node], target: Target, fastmath: bool) -> list[Node]:
     if target.kind != "cpu":
         return list(outputs)
-    return rewrite(rewrite(outputs, partial(_arranged, target, fastmath)), simplified)
+    for rule in (partial(_arranged, target, fastmath), simplified, _before_cut):
+        outputs = rewrite(outputs, rule)
+    return list(outputs)
