@@ -14,6 +14,7 @@ from kscript.ir.nodes import For
 
 _MOST_VECTORS = 4
 _MOST_TERMS = 8192  # a longer sum needs slabs to stay accurate
+_MOST_TASK_ROWS = 18
 _ROWS_PER_SWEEP = 48  # that pass all the panels together
 
 
@@ -39,6 +40,12 @@ def is_prepacked(plan: Planner, way: Contraction) -> bool:
     )
 
 
+def prepacked_task_rows(way: Contraction) -> int:
+    """With nothing to pack, a task needs few rows, which then stay in cache from stage to stage."""
+    rows = _count(way.rows)
+    return -(-rows // -(-rows // _MOST_TASK_ROWS))
+
+
 def _fetch_next_panel(plan: Planner, way: Contraction, loop: For) -> None:
     """Weights come from memory, and only the first tile of a panel would ask for them, all at once."""
     sch, innermost = plan.sch, way.reducing[-1].name
@@ -48,7 +55,7 @@ def _fetch_next_panel(plan: Planner, way: Contraction, loop: For) -> None:
             sch.unroll(lines)
 
 
-def schedule_prepacked(plan: Planner, nest: Nest, way: Contraction) -> None:
+def schedule_prepacked(plan: Planner, nest: Nest, way: Contraction, threads: bool) -> None:
     """Threads share the rows if all the panels stay in cache beside them, and otherwise the panels."""
     sch, block, weights = plan.sch, way.site.block.name, way.panels[0]
     rest = [loop for loop in way.spatial if loop not in (way.rows, way.columns)]
@@ -80,5 +87,5 @@ def schedule_prepacked(plan: Planner, nest: Nest, way: Contraction) -> None:
         plan.unroll_if_short(way.reducing[-1].name, 3)
     sch.unroll(row)
     sch.vectorize(column)
-    if is_worth_threads(nest):
+    if threads and is_worth_threads(nest):
         plan.spread(tasks)

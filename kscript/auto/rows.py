@@ -30,6 +30,7 @@ from kscript.auto.patterns import (
     step,
 )
 from kscript.auto.planner import ENOUGH_TASKS, Descend, Planner
+from kscript.auto.prepacked import is_prepacked, prepacked_task_rows
 from kscript.auto.reductions import LONG, is_short, reduce_columns, sums_floats, vectorize_sum
 from kscript.auto.turning import suits_turning, turn_rows
 from kscript.ir.nodes import For, LoopKind
@@ -53,7 +54,8 @@ def part_contractions(
     has_stages = bool(passed) or sum(any(axis.kind == "R" for axis in site.block.axes) for site in nest.sites) > 1
     if threads and has_stages and len(rows) == len(nest.chain) and all(way.columns not in rows for way in ways):
         is_tiled = any(last is way.rows for way in ways)
-        size = plan.knob(f"{blocks[0]}.task_rows", _TASK_ROWS, (24, 48, 192))
+        size = prepacked_task_rows(ways[0]) if all(is_prepacked(plan, way) for way in ways) else _TASK_ROWS
+        size = plan.knob(f"{blocks[0]}.task_rows", size, (24, 48, 192))
         if plan.at_least(volume(rows), 4 * size if is_tiled else ENOUGH_TASKS):
             task = plan.sch.split(last.name, size)[0] if is_tiled else last.name
             for block in blocks:

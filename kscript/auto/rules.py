@@ -65,8 +65,8 @@ def _apply_rule(plan: Planner, nest: Nest, threads: bool) -> bool:
         return False
     ways = [way for site in nest.sites if (way := find_contraction(plan, nest, site))]
     if ways and len(nest.sites) == 1:
-        if threads and is_prepacked(plan, ways[0]):
-            schedule_prepacked(plan, nest, ways[0])
+        if is_prepacked(plan, ways[0]):
+            schedule_prepacked(plan, nest, ways[0], threads)
         else:
             schedule_contraction(plan, nest, ways[0], threads)
         return False

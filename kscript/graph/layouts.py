@@ -16,7 +16,7 @@ from kscript.graph.nodes import Constant, Node, Operation, apply, constant, made
 from kscript.graph.passes import Uses, rewrite, simplified
 from kscript.ir.dtypes import FLOAT32, FLOAT64
 from kscript.ops import Kind, winograd
-from kscript.ops.sizes import Shape
+from kscript.ops.sizes import Dim, Shape
 from kscript.runtime.arguments import Array
 from kscript.target import Target
 
@@ -24,17 +24,19 @@ _PER_AXIS = ("window", "strides", "dilations", "pads", "widths", "spans")
 _WITH_AXES = (ops.pool, ops.pad, ops.slice, ops.concatenate, ops.sum, ops.mean, ops.max, ops.min)
 _MANY_ROWS = 96  # which fill short, wide tiles. Those need the fewest loads
 _NOTABLE_PADDING = 0.05
+_FEWEST_TILES = 8  # along each side of a map, to fill both the registers and the threads
 
 # Costs for the choice of Winograd's tile, in vector multiply-adds.
 _COST_OF_WEIGHT_VECTOR = 8  # to stream it from memory
 _COST_OF_POINT = 14  # to transform, store and load one vector of a tile
 
 
-class _Vectors(NamedTuple):
-    """The elements in a vector, and in the widest row of a tile."""
+class _Machine(NamedTuple):
+    """The elements in a vector, and in the widest row of a tile, and the weights that a core's own cache can keep."""
 
     lanes: int
     widest: int
+    resident_bytes: int
 
 
 def _to_last(rank: int) -> tuple[int, ...]:
@@ -92,10 +94,14 @@ def _is_cut(node: Node, shape: Shape) -> bool:
     return cut.inputs[0].shape[:-1] == shape[:-1] and cut.attributes["spans"] == tuple((0, n, 1) for n in shape)
 
 
-def _packed_matmul(x: Node, weights: Array, vectors: _Vectors, label: str) -> Node:
-    rows, outputs = prod(x.shape[: 1 - weights.ndim]), weights.shape[-1]
-    is_wide = rows >= _MANY_ROWS and outputs % vectors.widest == 0
-    panels = _panels(weights, vectors.widest if is_wide else _panel_width(outputs, vectors.lanes), -3)
+def _matrix_panels(weights: Array, rows: Dim, machine: _Machine) -> Constant:
+    outputs = weights.shape[-1]
+    is_wide = rows >= _MANY_ROWS and outputs % machine.widest == 0
+    return _panels(weights, machine.widest if is_wide else _panel_width(outputs, machine.lanes), -3)
+
+
+def _packed_matmul(x: Node, weights: Array, machine: _Machine, label: str) -> Node:
+    panels = _matrix_panels(weights, prod(x.shape[: 1 - weights.ndim]), machine)
     return _first_outputs(apply(ops.packed_matmul, x, panels, label=label), weights.shape[-1])
 
 
@@ -115,16 +121,26 @@ def _winograd_side(conv: Operation, weights: Array) -> int | None:
     return min((None, *winograd.SCHEMES), key=cost)
 
 
-def _conv(conv: Operation, weights: Array, vectors: _Vectors, fastmath: bool) -> Node:
+def _winograd(conv: Operation, x: Node, weights: Array, side: int, machine: _Machine) -> Node:
+    """One kernel if the weights stay in cache beside a few tiles. Otherwise three, which read the weights only once."""
+    pads, space, label = conv.attributes["pads"], conv.shape[2:], conv.label
+    if weights.nbytes <= machine.resident_bytes and min(space) >= side * _FEWEST_TILES:
+        panels = _matrix_panels(weights, _MANY_ROWS, machine)
+        whole = apply(winograd.winograd_conv, x, panels, label=label, side=side, pads=pads, space=space)
+        return _first_outputs(whole, weights.shape[-1])
+    tiles = apply(winograd.winograd_input, x, label=label, side=side, pads=pads)
+    products = _packed_matmul(tiles, weights, machine, label)
+    return apply(winograd.winograd_output, products, label=label, side=side, space=space)
+
+
+def _conv(conv: Operation, weights: Array, machine: _Machine, fastmath: bool) -> Node:
     x, attributes, label = _channel_last(conv.inputs[0], conv.ndim), conv.attributes, conv.label
-    outputs, groups, lanes = len(weights), attributes["groups"], vectors.lanes
+    outputs, groups, lanes = len(weights), attributes["groups"], machine.lanes
     if side := _winograd_side(conv, weights) if fastmath and min(weights.shape[:2]) >= lanes else None:
-        tiles = apply(winograd.winograd_input, x, label=label, side=side, pads=attributes["pads"])
-        products = _packed_matmul(tiles, winograd.transformed_weights(weights, side), vectors, label)
-        return apply(winograd.winograd_output, products, label=label, side=side, space=conv.shape[2:])
+        return _winograd(conv, x, winograd.transformed_weights(weights, side), side, machine)
     last = weights.transpose(*range(2, weights.ndim), 1, 0)
     if groups == prod(weights.shape[2:]) == prod(attributes["strides"]) == 1 and not any(map(any, attributes["pads"])):
-        return _packed_matmul(x, last.reshape(-1, outputs), vectors, label)
+        return _packed_matmul(x, last.reshape(-1, outputs), machine, label)
     width = _panel_width(outputs // groups, lanes)
     if groups > 1 and outputs // groups % width:
         width = outputs // groups
@@ -196,11 +212,12 @@ def _arranged(target: Target, fastmath: bool, node: Operation, _: Uses) -> Node:
         if not isinstance(weights, Constant) or x.dtype is not weights.dtype or x.dtype not in (FLOAT32, FLOAT64):
             return node
         lanes = max(target.vector_bytes, target.line_bytes // 2) // x.dtype.bytes
-        vectors = _Vectors(lanes, target.vector_registers // 8 * target.vector_bytes // x.dtype.bytes)
+        widest = target.vector_registers // 8 * target.vector_bytes // x.dtype.bytes
+        machine = _Machine(lanes, widest, target.cache_bytes[1] * 3 // 5)
         if node.operator is ops.conv and weights.value.size:
-            return _channel_first(_conv(node, weights.value, vectors, fastmath))
+            return _channel_first(_conv(node, weights.value, machine, fastmath))
         if node.operator is ops.matmul and weights.ndim == 2 and min(weights.value.shape) >= 2 * lanes:
-            return _packed_matmul(x, weights.value, vectors, node.label)
+            return _packed_matmul(x, weights.value, machine, node.label)
     if node.operator is ops.transpose:
         return simplified(node)
     if node.inputs and _is_channel_last(node.inputs[0]) and (moved := _within_space(node)):

@@ -7,8 +7,9 @@ import numpy as np
 
 from kscript import te
 from kscript.arith.poly import Poly
-from kscript.ops.array import Array, Index, Kind, operator, scalar
-from kscript.ops.movement import pad
+from kscript.ops.array import Array, Index, Kind, operator, scalar, stored
+from kscript.ops.contractions import packed_matmul
+from kscript.ops.movement import pad, reshape
 from kscript.te import Formula
 
 _Transform = Callable[..., list[Formula]]
@@ -109,3 +110,13 @@ def winograd_output(products: Array, *, side: int, space: tuple[int, int]) -> Ar
         return on_tiles((at[0], at[1] // side, at[2] // side, at[3]), at[1] % side, at[2] % side)
 
     return Array((products.shape[0], *space, products.shape[-1]), products.dtype, element, (1, side, side, 1))
+
+
+@operator(Kind.TILED)
+def winograd_conv(
+    x: Array, weights: Array, *, side: int, pads: Sequence[tuple[int, int]], space: tuple[int, int]
+) -> Array:
+    """The three steps as one, so that a few tiles at a time can pass through them in cache."""
+    products = packed_matmul(stored(winograd_input(x, side=side, pads=pads), "tiles"), weights)
+    in_panels = stored(reshape(products, shape=(*products.shape[:-1], weights.shape[1], weights.shape[-1])), "products")
+    return winograd_output(reshape(in_panels, shape=products.shape), side=side, space=space)

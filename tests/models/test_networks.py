@@ -26,6 +26,7 @@ def operations(model, target=None):
     ("shape", "weights", "attributes", "is_winograd"),
     [
         ("1, 64, 13, 18", (64, 64, 3, 3), "pads = [1, 0, 1, 2]", True),
+        ("1, 32, 33, 78", (52, 32, 3, 3), "pads = [1, 1, 1, 1]", True),
         ("2, 72, 6, 5", (104, 72, 3, 3), "pads = [1, 1, 1, 1]", True),
         ("2, 3, 21, 17", (50, 3, 5, 3), "strides = [2, 1], dilations = [1, 2], pads = [2, 1, 0, 3]", False),
         ("1, 24, 15, 15", (24, 1, 3, 3), "group = 24, strides = [2, 2], pads = [1, 1, 1, 1]", False),
@@ -37,7 +38,7 @@ def operations(model, target=None):
 def test_convolutions(shape, weights, attributes, is_winograd, rng):
     text = f"(float[{shape}] x) => (y) {{ c = Conv <{attributes}> (x, w, b)  y = Relu(c) }}"
     model = network(text, w=weights, b=weights[:1])
-    assert ("winograd_input" in operations(model, "cpu")) == is_winograd
+    assert any("winograd" in name for name in operations(model, "cpu")) == is_winograd
     run_both(model, rng)
 
 
