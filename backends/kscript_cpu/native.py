@@ -145,12 +145,13 @@ class Dispatcher:
         self._routes = {}
 
     def route(self, code: records.Code, layouts: Sequence[Layout], aliases: Aliases, most_elements: int) -> None:
-        """Have the entry try `code`, which must be kept alive, on such calls. For one thread at a time."""
+        """Have the entry try `code`, which must be kept alive, on such calls."""
         key = ctypes.addressof(code), tuple(layouts), aliases
         if key in self._routes or any(pair not in self._alias_bits for pair in aliases):
             return
         layout = sum(layout_code(steps) * salt for steps, salt in zip(layouts, self._salts, strict=True) if steps)
         bits = sum(self._alias_bits[pair] for pair in aliases)
-        route = records.Route(self._signature.routes, ctypes.addressof(code), layout, bits, most_elements)
-        self._routes[key] = route
-        self._signature.routes = ctypes.addressof(route)
+        route = records.Route(0, ctypes.addressof(code), layout, bits, most_elements)
+        address = ctypes.addressof(route)
+        if self._routes.setdefault(key, route) is route:
+            route.next, self._signature.routes = self._signature.routes, address  # No other thread runs meanwhile.

@@ -31,7 +31,11 @@ def words(*names: str) -> list[tuple[str, Any]]:
 class Object(ctypes.Structure):
     """`payload` is a tuple's length, or the value of a float or of a numpy scalar."""
 
-    _fields_ = words("references", "type", "payload", "first_item")
+    _fields_ = (
+        *words("references", "type", "payload"),
+        ("cached_hash", ctypes.c_char * (tuple.__basicsize__ - 3 * WORD_BYTES)),  # from Python 3.14 on
+        *words("first_item"),
+    )
 
 
 class Array(ctypes.Structure):

@@ -11,6 +11,7 @@ from kscript.ir.scalars import as_dtype
 from kscript.runtime import dlpack
 from kscript.runtime.arguments import Array, check_array, host_array, scalar
 from kscript.runtime.arrays import DeviceArray
+from kscript.runtime.device import is_on_gpu
 from kscript.runtime.interface import Parameter
 from kscript_cuda import foreign
 from kscript_cuda.device import Gpu
@@ -40,7 +41,7 @@ def _array(name: str, parameter: Parameter, value: Any, gpu: Gpu) -> Argument:
         if value.home is not gpu:
             raise TypeError(f'{subject} is on {value.device}, but must be on {gpu.name}: pass its .to("{gpu.name}")')
         return Argument.of(value)
-    if not foreign.is_on_gpu(value):
+    if not is_on_gpu(value):
         return Argument(host_array(name, parameter, value), is_on_host=True)
     try:
         if gpu.name != "cuda":

@@ -13,12 +13,6 @@ UNKNOWN_STREAM = -1
 _LEGACY_STREAM = 1  # as DLPack and the array interface number it
 
 
-def is_on_gpu(value: Any) -> bool:
-    if hasattr(type(value), "__dlpack_device__"):
-        return bool(value.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED))
-    return hasattr(value, "__cuda_array_interface__")
-
-
 def torch_stream(value: object) -> int | None:
     """The stream that torch would use next, if `value` is its tensor. 0 is the default stream."""
     torch = sys.modules.get("torch")

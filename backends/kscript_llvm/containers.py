@@ -6,8 +6,8 @@ from kscript.ir.build import cast
 from kscript.ir.containers import ACCESSES, Access
 from kscript.ir.dtypes import BOOL, FLOAT64, INT64, DType
 from kscript.ir.equality import equal
-from kscript.ir.nodes import Call, Cast, Checked, Expr, If, Load, Select, Store
-from kscript.ir.traverse import operands
+from kscript.ir.nodes import Call, Cast, Checked, Expr, If, Load, Store
+from kscript.ir.traverse import operands, surely_read
 from kscript_llvm.abi import Fault
 from kscript_llvm.builder import global_name
 from kscript_llvm.memory import FULL
@@ -91,15 +91,7 @@ def _in_all_lanes(emitter: "ExpressionEmitter", call: Call) -> Value:
     return Value(dtype, result, lanes)
 
 
-def _surely_read(condition: Expr) -> list[Expr]:
-    parts = operands(condition)[:1] if isinstance(condition, Select) else operands(condition)
-    return [
-        *([condition] if isinstance(condition, Load) else []),
-        *(load for part in parts for load in _surely_read(part)),
-    ]
-
-
-def _is_harmless(value: Expr, read: list[Expr]) -> bool:
+def _is_harmless(value: Expr, read: list[Load]) -> bool:
     """Whether computing `value` where it is not needed costs little and cannot fail."""
     if isinstance(value, Load):
         return any(equal(value, load) for load in read)
@@ -113,7 +105,7 @@ def append_without_branch(emitter: "ExpressionEmitter", branch: If) -> bool:
     """
     match branch:
         case If(condition, (Store(value=Call("list_append", (Load() as handle, value))),), ()) if emitter.lanes == 1:
-            if not _is_harmless(value, _surely_read(condition)):
+            if not _is_harmless(value, list(surely_read(condition))):
                 return False
         case _:
             return False

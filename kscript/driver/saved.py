@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import json
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -44,6 +45,7 @@ def to_bytes(compiled: Compiled, with_routines: bool = False) -> bytes:
         "original": None if compiled.kernel is compiled.built else compiled.kernel.script(),
         "variants": variants,
         "routines": routines,
+        "python": sys.implementation.cache_tag,
     }
     blobs += map(routines_code, routines)
     return container.pack({"compiler": _seal(header, blobs), **header}, blobs)
@@ -76,7 +78,7 @@ def from_bytes(data: bytes, name: str = "the data") -> Compiled:
             compiled = compiled_for(kernels[0], target, kernels[-1])
             count = len(header["variants"])
             compiled.adopt(variants_from_json(header["variants"], blobs[:count]))
-            if target.features == Target().features:
+            if target.features == Target().features and header["python"] == sys.implementation.cache_tag:
                 known_routines.update(zip(header["routines"], blobs[count:], strict=True))
             return compiled
         kernels, target = [Kernel(_function(text, name)) for text in scripts], Target(fields["kind"])

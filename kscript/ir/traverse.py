@@ -203,6 +203,14 @@ def is_fixed(*roots: Expr) -> bool:
     return not reads_memory(*roots) and all(var.role != "index" for var in variables(*roots))
 
 
+def surely_read(*roots: Expr) -> Iterator[Load]:
+    """The loads that are outside the lazy sides of selects."""
+    for expr in roots:
+        if isinstance(expr, Load):
+            yield expr
+        yield from surely_read(*((expr.condition,) if isinstance(expr, Select) else operands(expr)))
+
+
 def has_fixed_shape(buffer: Buffer) -> bool:
     return is_fixed(*buffer.shape)
 

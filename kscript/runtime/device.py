@@ -80,14 +80,20 @@ def device_named(name: str) -> Device | None:
     return device
 
 
+def is_on_gpu(value: Any) -> bool:
+    """Whether this is another library's array in a GPU's memory."""
+    if not hasattr(type(value), "__dlpack_device__"):
+        return hasattr(value, "__cuda_array_interface__")
+    with suppress(ValueError):  # A tensor with no memory, which the argument checks refuse.
+        return value.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+    return False
+
+
 def device_of(values: Iterable[Any]) -> str:
     """The name of the device of the first array that is not on the host."""
     for value in values:
         if isinstance(home := getattr(value, "home", None), Device):
             return home.name
-        if not hasattr(type(value), "__dlpack_device__") and hasattr(type(value), "__cuda_array_interface__"):
+        if is_on_gpu(value):
             return "cuda"
-        with suppress(ValueError):  # A tensor with no memory, which the argument checks refuse.
-            if hasattr(type(value), "__dlpack_device__") and value.__dlpack_device__()[0] == dlpack.CUDA:
-                return "cuda"
     return "cpu"

@@ -164,7 +164,8 @@ def test_results_belong_to_the_caller():
         first, corner, count = summary(x)
         assert_array_equal(first, x[:, 0], strict=True)
         assert (corner, type(corner), count, type(count)) == (x[0, 0], np.int32, 12, int)
-        assert sys.getrefcount(first) == 2
+        own = np.empty(1)
+        assert sys.getrefcount(first) == sys.getrefcount(own)
     assert squared(np.empty(0)).shape == (0,)
 
 

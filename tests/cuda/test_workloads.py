@@ -56,6 +56,11 @@ def test_rows_that_stay_in_registers(name, length, target):
     check(CASES[name].at(M=5, N=length), target)
 
 
+def test_a_long_histogram_has_a_table_for_each_block(target):
+    assert "rfactor" in str(ks.auto_schedule(CASES["histogram"].kernel, target, {"N": 300_001}).trace)
+    check(CASES["histogram"].at(N=300_001), target)
+
+
 def test_a_softmax_reads_and_writes_each_cell_once():
     assert re.findall(r"(ld|st)\.global\S*", ptx_of("softmax")) == ["ld"] * 4 + ["st"] * 4
 

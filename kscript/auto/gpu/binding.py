@@ -16,7 +16,6 @@ from kscript.ir.nodes import For, While
 from kscript.ir.traverse import find
 
 THREADS = 256
-_MOST_LANES = 8
 _PADDING_BYTES = 4 << 10
 _HEAVY_OPERATIONS = 120  # past which memory is no longer the limit
 
@@ -38,7 +37,7 @@ def lanes_for(nest: Nest, loop: For) -> int:
         return 1
     if sum(map(operations, bodies)) > _HEAVY_OPERATIONS or any(access.touch.buffer.strides for access in moving):
         return 1
-    lanes = min(WIDEST_ACCESS // max(access.touch.buffer.dtype.bytes for access in moving), _MOST_LANES)
+    lanes = WIDEST_ACCESS // max(access.touch.buffer.dtype.bytes for access in moving)
     extent = extent_of(loop).constant
     return lanes if extent is None else min(lanes, max(extent & -extent, 1 if extent < 64 else lanes))
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from kscript.analysis.inits import reduction_loops
+from kscript.arith.convert import to_poly
+from kscript.arith.poly import Poly, product
 from kscript.auto.gpu.binding import THREADS, across_threads, fused, lanes_for, rows_are_aligned
 from kscript.auto.gpu.maps import coalescing_order, thread_for_each
 from kscript.auto.lanes import flat_suffix
@@ -15,6 +17,8 @@ from kscript.ir.nodes import For
 _STEPS = 16  # of each thread, in a block that reduces one piece of a long range
 _PIECE_ROWS = 256
 _LONG = 1 << 15
+_MANY_UPDATES = 1 << 18
+_PIECE_UPDATES = 8192
 
 
 def is_scatter(nest: Nest) -> bool:
@@ -32,6 +36,29 @@ def scatter(plan: Planner, nest: Nest) -> None:
         plan.nest(nest.loop.name),
         list(takewhile(lambda loop: not nest.is_ordered(loop), plan.nest(nest.loop.name).chain)),
     )
+
+
+def scatter_into_copies(plan: Planner, nest: Nest) -> bool:
+    """Give each block its own copy of a small table, whose cells all blocks would otherwise queue for.
+
+    The nests that clear and add up the copies are still to be seen.
+    """
+    tables = {access.touch.buffer for access in nest.arrays if access.touch.update}
+    cells = sum((product(list(map(to_poly, table.shape))) for table in tables), Poly.of(0))
+    loops = list(takewhile(nest.reduces, nest.chain))
+    if nest.depth or nest.children or len(nest.sites) > 1 or loops != list(nest.chain) or not is_box(loops):
+        return False
+    if not plan.at_least(volume(loops), _MANY_UPDATES) or plan.at_least(cells, _PIECE_UPDATES // 4, usually=False):
+        return False
+    with plan.all_or_nothing():
+        pieces, rest = plan.sch.split(fused(plan, names(loops)), _PIECE_UPDATES)
+        working = plan.sch.rfactor(pieces, 0)
+        plan.sch.atomic(working)
+        plan.sch.bind(pieces, "blockIdx.x")
+        across_threads(plan, rest, THREADS)
+        plan.done.add(str(working))
+        return True
+    return False
 
 
 def reduce_in_pieces(plan: Planner, nest: Nest, rows: Sequence[For]) -> bool:

@@ -10,7 +10,7 @@ from kscript.auto.gpu.attention import fuse_attention
 from kscript.auto.gpu.binding import THREADS, across_threads, fused, lanes_for, rows_are_aligned, threads_for
 from kscript.auto.gpu.contractions import find_contraction, schedule_contraction
 from kscript.auto.gpu.maps import coalescing_order, thread_for_each, transposes
-from kscript.auto.gpu.reductions import columns_in_pieces, is_scatter, reduce_in_pieces, scatter
+from kscript.auto.gpu.reductions import columns_in_pieces, is_scatter, reduce_in_pieces, scatter, scatter_into_copies
 from kscript.auto.lanes import flat_suffix
 from kscript.auto.nest import Nest, extent_of, is_box, names, volume
 from kscript.auto.patterns import lane_cost
@@ -24,6 +24,8 @@ from kscript.lower.gpu.resident import MOST_CELLS
 _RECOMPUTED_OPERATIONS = 200  # A GPU computes much in the time that it takes to store a cell and read it again.
 _LONG_ROW = 512
 _SHORT_ROW = 16
+_WARP_ROW = 2048  # Below it, only the threads of a single warp have several loads in flight each.
+_ROW_THREADS = 128
 _ROW_LENGTHS = (_SHORT_ROW - 1, 256, 1024, 2048, 4096, 8192, 16384)  # the longest of each class, found in 3 questions
 _USUAL_ROW = 4096
 _BYTES_IN_FLIGHT = 64  # for each thread
@@ -86,6 +88,8 @@ def _schedule_nest(plan: Planner, nest: Nest) -> bool:
         elif schedule_contraction(plan, nest, way):
             return False
     rows = list(takewhile(nest.is_independent, nest.chain))
+    if not rows and is_scatter(nest) and scatter_into_copies(plan, nest):
+        return True
     if not rows:
         _without_rows(plan, nest)
     elif len(rows) < len(nest.chain) or nest.children:
@@ -181,7 +185,8 @@ def _with_rows(plan: Planner, nest: Nest, rows: list[For]) -> None:
     elif plan.at_least(length, _LONG_ROW):
         is_few = is_one_reduction and not nest.depth and not plan.at_least(volume(rows), _MANY_ROWS)
         if not (is_few and reduce_in_pieces(plan, nest, rows)):
-            _block_for_each(plan, nest, rows, along, threads_for(length // 8, THREADS if length.constant else 128))
+            is_long = is_few or not is_one_reduction or plan.at_least(length, _WARP_ROW)
+            _block_for_each(plan, nest, rows, along, _ROW_THREADS if is_long else WARP)
     elif plan.at_least(length, _SHORT_ROW):
         _block_for_each(plan, nest, rows, along, WARP)
     else:
@@ -219,10 +224,7 @@ def _block_for_each(plan: Planner, nest: Nest, rows: list[For], along: For, thre
     sch, order = plan.sch, coalescing_order(plan, nest, rows)
     threads = plan.knob(f"{nest.sites[0].block.name}.threads", threads, (32, 64, 128, 256, 512, 1024))
     lanes, arrays = lanes_for(nest, along), [access for access in nest.arrays if nest.under(access, along)]
-    is_wide = (threads > WARP or len(nest.children) > 1 or extent_of(along).constant is not None) and lanes > 1
-    is_wide = is_wide and rows_are_aligned(
-        plan, [access for access in arrays if lane_cost(access, along.var) == 1], lanes
-    )
+    is_wide = lanes > 1 and rows_are_aligned(plan, [each for each in arrays if lane_cost(each, along.var) == 1], lanes)
     for loop in _statements(plan, rows[-1].name if len(order) < len(rows) else order[-1].name):
         _in_one_block(plan, loop.name, threads, is_wide)
     blocks = fused(plan, names(order))

@@ -24,7 +24,7 @@ from kscript.ir.nodes import (
 )
 from kscript.ir.traverse import find, rewrite_statements, substitute, written_buffers
 from kscript.lower.gpu.barriers import BARRIER
-from kscript.lower.gpu.leaves import guarded, leaf, leaves, with_leading_axes
+from kscript.lower.gpu.leaves import allocating, guarded, leaf, leaves, with_leading_axes
 from kscript.lower.gpu.threads import Threads
 from kscript.lower.queries import allocated, uses
 from kscript.target import Target
@@ -115,10 +115,7 @@ class Stages:
             *substitute(compute, {slot: to_expr(self.done % loop.stages)}),
         )
         prologue = For(ahead, ZERO, Const(self.lead), fetching(Poly.of(ahead)))
-        body: Body = (prologue, replace(loop, body=steady, stages=1), *self._late, BARRIER)
-        for buffer in staged:
-            body = (Allocate(buffer, body),)
-        return body
+        return allocating(staged, prologue, replace(loop, body=steady, stages=1), *self._late, BARRIER)
 
 
 def _pipelined(loop: For, threads: Threads, target: Target) -> Body:
@@ -134,9 +131,7 @@ def _pipelined(loop: For, threads: Threads, target: Target) -> Body:
     has_copies = target.capability >= _FIRST_WITH_COPIES
     # The barrier says both that this iteration's tiles have arrived and that those to be filled next are free.
     body = stages.run(list(fills), fetch, commit * has_copies, (*wait * has_copies, BARRIER), (), threads)
-    for buffer in (buffer for buffer in buffers if buffer not in fills):
-        body = (Allocate(buffer, body),)
-    return body
+    return allocating((buffer for buffer in buffers if buffer not in fills), *body)
 
 
 def asynchronous_copy(stmt: Stmt, target: Target, cells: tuple[Load, ...] = (), count: int = 1) -> Effect | None:

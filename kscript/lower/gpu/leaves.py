@@ -30,6 +30,12 @@ def leaf(*body: Stmt, guard: Iterable[Expr] = ()) -> Block:
     return Block("", (), body, guard=tuple(guard))
 
 
+def allocating(buffers: Iterable[Buffer], *body: Stmt) -> Body:
+    for buffer in buffers:
+        body = (Allocate(buffer, body),)
+    return body
+
+
 def open_blocks(body: Body) -> Body:
     """Inside a block, only `unroll` and `vectorize` keep their effect: it runs on one thread.
 

@@ -15,7 +15,7 @@ from kscript.ir.nodes import Allocate, Binary, Block, Body, Buffer, Call, Cast, 
 from kscript.ir.traverse import all_expressions, find, variables
 from kscript.lower.gpu.leaves import Path, below, leaves, loops_in, map_leaves, outputs, scope_at
 from kscript.lower.gpu.threads import Threads
-from kscript.lower.queries import constant_bytes, extent_of, is_regular, uses
+from kscript.lower.queries import constant_bytes, extent_of, is_in_range, is_regular, uses
 from kscript.lower.scopes import Scope
 
 
@@ -106,7 +106,7 @@ class _Padder:
         ):
             return None
         kept = _without(block, fill.edges)
-        is_inside = _is_inside(fill.cell, scope_at(path, self._threads.scope, kept))
+        is_inside = is_in_range(fill.cell, scope_at(path, self._threads.scope, kept))
         return fill if is_inside and all(_is_about_tile(term, below(path, buffer)) for term in kept) else None
 
     def _private_writer(self, block: Block, path: Path) -> _Writer | None:
@@ -162,13 +162,8 @@ def _is_about_tile(term: Expr, inside: Path) -> bool:
     return variables(term) <= {loop.var for loop in loops_in(inside)}
 
 
-def _is_inside(cell: Load, scope: Scope) -> bool:
-    pairs = zip(map(to_poly, cell.indices), map(to_poly, cell.buffer.shape), strict=True)
-    return all(scope.proves(index, extent - 1 - index) for index, extent in pairs)
-
-
 def _stays_inside(block: Block, scope: Scope) -> bool:
-    return all(_is_inside(use.cell, scope) for use in uses(block.body))
+    return all(is_in_range(use.cell, scope) for use in uses(block.body))
 
 
 def _with_zeros(fill: _Writer) -> Block:

@@ -10,7 +10,6 @@ from kscript.ir.build import ZERO, any_of
 from kscript.ir.dtypes import DTYPES
 from kscript.ir.launches import THREAD_AXES, WARP, can_be_gathered
 from kscript.ir.nodes import (
-    Allocate,
     Block,
     Body,
     Buffer,
@@ -30,7 +29,7 @@ from kscript.ir.nodes import (
 )
 from kscript.ir.reducers import REDUCERS
 from kscript.ir.traverse import find, rewrite_statements, variables
-from kscript.lower.gpu.leaves import Path, below, leaf, leaves, loops_in
+from kscript.lower.gpu.leaves import Path, allocating, below, leaf, leaves, loops_in
 from kscript.lower.gpu.threads import Threads
 from kscript.lower.queries import uses
 
@@ -86,9 +85,7 @@ def _private(like: Sequence[Expr], name: str, threads: Threads) -> tuple[Load, .
 
 
 def _allocating(cells: Sequence[Load], *body: Stmt) -> Stmt:
-    for cell in cells:
-        body = (Allocate(cell.buffer, body),)
-    return body[0]
+    return allocating((cell.buffer for cell in cells), *body)[0]
 
 
 def _assigned(cells: Sequence[Load], values: Sequence[Expr]) -> list[Stmt]:

@@ -26,13 +26,12 @@ from kscript.ir.nodes import (
     Load,
     LoopKind,
     Reduce,
-    Select,
     Stmt,
     Store,
     Var,
 )
-from kscript.ir.traverse import expressions, operands, rewrite_accesses, rewrite_statements, substitute
-from kscript.lower.gpu.leaves import is_counted
+from kscript.ir.traverse import expressions, rewrite_accesses, rewrite_statements, substitute, surely_read
+from kscript.lower.gpu.leaves import allocating, is_counted
 from kscript.lower.queries import extent_of, is_regular, uses
 from kscript.lower.scopes import Scope, rewrite_loops
 
@@ -120,13 +119,6 @@ def _is_before(stop: Poly) -> Poly:
     return stop - 1 - Poly.of(_STEP)
 
 
-def _surely_read(expr: Expr) -> Iterator[Buffer]:
-    if isinstance(expr, Load):
-        yield expr.buffer
-    for operand in (expr.condition,) if isinstance(expr, Select) else operands(expr):
-        yield from _surely_read(operand)
-
-
 @dataclass(frozen=True, slots=True)
 class _Row:
     """The `sweeps` hold every access to the buffer of `cell`, and all of those are to `cell`."""
@@ -152,7 +144,7 @@ def _row_of(buffer: Buffer, sweeps: list[_Sweep], accesses: int) -> _Row | None:
     if not is_apart or not rest.variables.isdisjoint({_LANE, *named}) or stride.constant is None:
         return None
     is_loaded = not (first.writes and isinstance(first.stmt, Store))
-    if is_loaded and not any(buffer in _surely_read(e) for stmt in start.body for e in expressions(stmt)):
+    if is_loaded and all(cell.buffer is not buffer for s in start.body for cell in surely_read(*expressions(s))):
         return None
     return _Row(first.cell, users, is_loaded, any(use.writes for _, use in found))
 
@@ -192,6 +184,4 @@ def _with_rows_held(body: Body, scope: Scope) -> Body:
         work = sweep.running(rewrite_accesses(sweep.body, lambda cell: held.get(cell.buffer, cell)))
         replacements[sweep.loop] = (*copies(sweep, loads), work, *copies(sweep, stores))
     body = rewrite_statements(body, lambda stmt: replacements.get(stmt, stmt))
-    for cell in held.values():
-        body = (Allocate(cell.buffer, body),)
-    return body
+    return allocating((cell.buffer for cell in held.values()), *body)

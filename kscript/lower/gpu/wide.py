@@ -11,7 +11,6 @@ from kscript.errors import Span
 from kscript.ir.build import ZERO, all_of, conjuncts, negate
 from kscript.ir.launches import WIDEST_ACCESS
 from kscript.ir.nodes import (
-    Allocate,
     Body,
     Buffer,
     Const,
@@ -41,7 +40,7 @@ from kscript.ir.traverse import (
 )
 from kscript.lower.flatten import offset_of
 from kscript.lower.gpu.asynchronous import asynchronous_copy
-from kscript.lower.gpu.leaves import is_counted
+from kscript.lower.gpu.leaves import allocating, is_counted
 from kscript.lower.queries import extent_of, uses
 from kscript.lower.scopes import Scope, rewrite_loops
 from kscript.lower.simplify import simplify
@@ -219,9 +218,7 @@ class _Widener:
                 staged[:0] = (If(all_of(when), loads),) if when else loads
             if run.writes:
                 staged += self._copies(run, held[key], loading=False)
-        for buffer in held.values():
-            staged = [Allocate(buffer, tuple(staged))]
-        return tuple(staged)
+        return allocating(held.values(), *staged)
 
     def _copies(self, run: _Run, held: Buffer, loading: bool) -> Body:
         width, lane, loops = self._width(run.buffer), Var("lane"), []

@@ -33,9 +33,10 @@ from kscript.ir.nodes import (
 from kscript.ir.tensor_cores import ATTENTION, ATTENTION_DEPTH, TENSOR_INTRINSICS, best_product
 from kscript.ir.traverse import bottom_up, substitution
 from kscript.lower.gpu.attention.formulas import COLUMN, DEPTH, DOT, KEY, Attention, attention_in
-from kscript.lower.gpu.attention.rows import CELL, HALF, PIECE, Rows, allocating, assign, below, each_cell, registers
+from kscript.lower.gpu.attention.rows import CELL, HALF, PIECE, Rows, assign, below, each_cell, registers
 from kscript.lower.gpu.barriers import BARRIER
 from kscript.lower.gpu.fragments import Fragment, unrolled
+from kscript.lower.gpu.leaves import allocating
 from kscript.lower.gpu.swizzle import CHUNK, WIDEST_PANEL, Swizzled
 from kscript.lower.gpu.tensorize import check_target, fence_tiles, multiply
 from kscript.lower.gpu.threads import LANES, Threads
@@ -137,7 +138,7 @@ class _Launch:
         steady = (
             Effect("wait_copies", (), (ZERO,)),
             BARRIER,
-            allocating([self._score.buffer], *issue, *fetch, wait, *self._softmax(now), self._mix_products(now % 2)),
+            *allocating([self._score.buffer], *issue, *fetch, wait, *self._softmax(now), *self._mix_products(now % 2)),
         )
         body: Body = (
             self._fill(0, Poly.of(0), *query, (DEPTH, Poly.of(0), attention.dot.extent)),
@@ -145,10 +146,10 @@ class _Launch:
             commit,
             unrolled(HALF, 2, *start, each_cell(rows.columns, assign(self._mix, 0.0))),
             For(tile, ZERO, to_expr(ceil_div(self._most_keys, self._keys)), steady),
-            self._finish(),
+            *self._finish(),
         )
         buffers = [self._top.buffer, self._total.buffer, self._mix.buffer, *(each.buffer for each in self._tiles)]
-        body = (allocating(buffers, *body),)
+        body = allocating(buffers, *body)
         for each in self._tiles:
             body = each.apply(body)
         return self._threads.launch(simplify(fence_tiles(body), self._threads.scope))
@@ -184,7 +185,7 @@ class _Launch:
         product = Product(total, left, right, (fragment.slab, self._keys, self._depth))
         return multiply(self._intrinsic, product, fragment, (queries, keys), self._lane, adds=False)
 
-    def _mix_products(self, slot: Poly) -> Stmt:
+    def _mix_products(self, slot: Poly) -> Body:
         """Two adjacent sums, packed, are just the register that the next product takes as its left factor."""
         (total, fragment), zero, values, pair = self._mixes, Poly.of(0), self._tiles[2], Var("pair")
         right = Matrix(values.buffer, (slot, zero, zero), (2, 1))
@@ -208,7 +209,7 @@ class _Launch:
 
     # The softmax
 
-    def _across_row(self, reducer: str, cell: Load) -> Stmt:
+    def _across_row(self, reducer: str, cell: Load) -> Body:
         """Four adjacent threads share a row."""
         other = registers("neighbour", 1)
         steps = ((Effect("shuffle", (other,), (cell, Const(n))), Reduce(reducer, (cell,), (other,))) for n in (1, 2))
@@ -226,7 +227,7 @@ class _Launch:
         rescaling = (
             assign(peak, top),
             each_cell(self._keys, Reduce("max", (peak,), (score,))),
-            self._across_row("max", peak),
+            *self._across_row("max", peak),
             _quick_exp(shrink, Binary("sub", top, peak)),
             assign(top, peak),
             assign(total, Binary("mul", total, shrink)),
@@ -239,16 +240,16 @@ class _Launch:
         )
         return (
             If(below(self._fewest_keys, (tile + 1) * self._keys), (Effect("seldom"), at_edge), (inside,)),
-            allocating([peak.buffer, shrink.buffer], unrolled(HALF, 2, *rescaling)),
+            *allocating([peak.buffer, shrink.buffer], unrolled(HALF, 2, *rescaling)),
         )
 
-    def _finish(self) -> Stmt:
+    def _finish(self) -> Body:
         attention, rows, total = self._attention, self._rows, self._total
         size = registers("size", 1)
         measure = unrolled(
             HALF,
             2,
-            self._across_row("add", total),
+            *self._across_row("add", total),
             each_cell(rows.columns, Reduce("add", (size,), (Call("abs", (self._mix,), FLOAT32),))),
         )
         # The weight of the maximum is 1, so a smaller total means that every key was masked.

@@ -11,7 +11,6 @@ from kscript.arith.poly import Poly
 from kscript.ir.build import ZERO, cast, number
 from kscript.ir.dtypes import FLOAT32
 from kscript.ir.nodes import (
-    Allocate,
     Body,
     Buffer,
     Compare,
@@ -29,6 +28,7 @@ from kscript.ir.nodes import (
 from kscript.ir.traverse import substitute, variables
 from kscript.lower.gpu.attention.formulas import COLUMN, DEPTH, DOT, KEY, MIX, TOP, TOTAL, Attention, Reduction
 from kscript.lower.gpu.fragments import unrolled
+from kscript.lower.gpu.leaves import allocating
 
 # A thread has two adjacent CELLs of each PIECE of 8 columns, in each HALF of its warp's 16 rows.
 HALF, PIECE, CELL = Var("half"), Var("piece"), Var("cell")
@@ -44,12 +44,6 @@ def registers(name: str, count: int, index: Poly | Var | int = 0) -> Load:
 
 def assign(cell: Load, value: Expr | float) -> Store:
     return Store(cell.buffer, cell.indices, number(value, FLOAT32) if isinstance(value, (int, float)) else value)
-
-
-def allocating(buffers: list[Buffer], *body: Stmt) -> Stmt:
-    for buffer in buffers:
-        body = (Allocate(buffer, body),)
-    return body[0]
 
 
 def each_cell(columns: int, *body: Stmt) -> For:
@@ -113,4 +107,4 @@ class Rows:
             *self._stores(),
         )
         plain = self._at(*body, results={DOT: dot, TOP: top, TOTAL: total, MIX: mix})
-        return For(HALF, ZERO, Const(2), (allocating([each.buffer for each in (dot, top, total, mix)], *plain),))
+        return For(HALF, ZERO, Const(2), allocating([each.buffer for each in (dot, top, total, mix)], *plain))
