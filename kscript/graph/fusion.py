@@ -87,7 +87,10 @@ def _is_stored(node: Operation, reads: set[_Read], recomputed: int, is_uniform: 
         return False
     (first, *others) = reads
     if kind in _FORMULAS:
-        may_recompute = node.operator.cheap and len(reads) <= _MOST_READERS and recomputed < _LONGEST_RECOMPUTED
+        # Its operands would be stored in its place, which saves nothing if they are several and as large.
+        large = {x for x in node.inputs if _kind(x) is Kind.ELEMENTWISE and exact(x.shape) == exact(node.shape)}
+        is_short = len(reads) <= _MOST_READERS and recomputed < _LONGEST_RECOMPUTED
+        may_recompute = node.operator.cheap and is_short and len(large) < 2
         return any(read.repeats for read in reads) or (bool(others) and not may_recompute)
     if others or first.repeats:
         return True

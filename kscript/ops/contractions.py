@@ -76,14 +76,15 @@ def packed_matmul(x: Array, weights: Array) -> Array:
     return _contract((*x.shape[:-1], panels * width), x.dtype, (depth,), factors)
 
 
-def _patches(x: Array, first: int, kernel: Shape, pads: Sequence[Any], strides: Any, dilations: Any) -> Array:
-    """The windows over the axes from `first` on. Padding is stored, since each element is read many times."""
+def _patches(x: Array, first: int, kernel: Shape, stores: bool, pads: Any, strides: Any, dilations: Any) -> Array:
+    """The windows over the axes from `first` on. It `stores` the padding where many outputs read each element."""
 
     def on_all_axes(values: Sequence[Any], neutral: Any) -> tuple[Any, ...]:
         return (*[neutral] * first, *values, *[neutral] * (x.ndim - first - len(values)))
 
     if any(map(any, pads)):
-        x = stored(pad(x, scalar(te.const(0, x.dtype)), widths=on_all_axes(pads, (0, 0))), "padded")
+        x = pad(x, scalar(te.const(0, x.dtype)), widths=on_all_axes(pads, (0, 0)))
+        x = stored(x, "padded") if stores else x
     return windows(
         x, window=on_all_axes(kernel, 1), strides=on_all_axes(strides, 1), dilations=on_all_axes(dilations, 1)
     )
@@ -100,7 +101,7 @@ def conv(x: Array, weights: Array, *, groups: int, **window: Any) -> Array:
     if weights.ndim != x.ndim or x.shape[1] != depth * groups or outputs % groups:
         problem = f"an input of shape {shown(x.shape)} by weights of shape {shown(weights.shape)} in {groups} group(s)"
         raise ValueError(f"cannot convolve {problem}")
-    patches = _patches(x, 2, tuple(kernel), **window)
+    patches = _patches(x, 2, tuple(kernel), True, **window)
 
     def factors(at: Index, place: Index) -> list[Formula]:
         channel = _input_channel(at[1], place[0], outputs, depth, groups)
@@ -113,7 +114,7 @@ def conv(x: Array, weights: Array, *, groups: int, **window: Any) -> Array:
 def packed_conv(x: Array, weights: Array, *, groups: int, **window: Any) -> Array:
     """`conv` with channels last. `weights` is (panel, *kernel, channel, output within the panel)."""
     panels, *kernel, depth, width = weights.shape
-    patches = _patches(x, 1, tuple(kernel), **window)
+    patches = _patches(x, 1, tuple(kernel), groups == 1 or groups != panels * width, **window)
 
     def factors(at: Index, place: Index) -> list[Formula]:
         output, lanes = at[-1], as_poly(width)
