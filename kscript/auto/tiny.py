@@ -9,7 +9,7 @@ from kscript.ir.evaluate import evaluate
 from kscript.ir.nodes import Compare, Const, Expr, Function, Var
 from kscript.ir.traverse import variables
 
-_LONGEST = 7
+_LONGEST = 16
 _FEWEST_ELEMENTS = 1 << 15
 
 

@@ -4,10 +4,11 @@ A square is read row by row and turned in registers, so that each step of the lo
 """
 
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from kscript.arith.convert import to_poly
 from kscript.arith.poly import Poly
-from kscript.ir.build import ZERO, number
+from kscript.ir.build import ZERO, all_of, conjuncts, number
 from kscript.ir.nodes import (
     Allocate,
     Binary,
@@ -32,7 +33,6 @@ from kscript.ir.traverse import (
     all_expressions,
     bound_inside,
     jumps,
-    map_bodies,
     rewrite_accesses,
     substitution,
     variables,
@@ -57,8 +57,14 @@ def turn_crossed_rows(body: Body, scope: Scope) -> Body:
             return vector
         if not SHORTEST_SIDE <= (extent_of(vector) or 0) <= LONGEST_SIDE:
             return vector
-        turner = _Turner(vector)
-        turned: Stmt = replace(vector, body=turner.body(vector.body, scope.inside(vector)))
+        inner, inside = vector.body, scope.inside(vector)
+        guard: tuple[Expr, ...] = ()
+        while len(inner) == 1 and isinstance(test := inner[0], If) and not test.otherwise:
+            if any(inside.facts(term) is None for term in conjuncts(test.condition)):
+                break
+            inner, inside, guard = test.then, inside.assuming(test.condition), (*guard, test.condition)
+        turner = _Turner(vector, guard)
+        turned: Stmt = replace(vector, body=turner.body(inner, inside) or ())
         for buffer in turner.squares:
             turned = Allocate(buffer, (turned,))
         return turned if turner.squares else vector
@@ -81,8 +87,10 @@ class _Row:
 
 
 class _Turner:
-    def __init__(self, vector: For) -> None:
-        self._lane, self._side = vector.var, extent_of(vector) or 0
+    """`guard` says which lanes run. The copies use lanes for columns, so it moves in past them."""
+
+    def __init__(self, vector: For, guard: tuple[Expr, ...]) -> None:
+        self._lane, self._side, self._guard = vector.var, extent_of(vector) or 0, guard
         self._own = allocated(vector.body)
         self._bound = set(bound_inside(vector.body))
         self.squares: list[Buffer] = []
@@ -92,19 +100,26 @@ class _Turner:
         varying = self._hidden(scope) | {self._lane}
         return all(scope.exact(root) is not None for root in roots) and varying.isdisjoint(variables(*roots))
 
-    def body(self, body: Body, scope: Scope) -> Body:
-        return tuple(self._statement(stmt, scope) for stmt in body)
+    def _guarded(self, body: Body) -> Body:
+        return (If(all_of(self._guard), body),) if self._guard else body
 
-    def _statement(self, stmt: Stmt, scope: Scope) -> Stmt:
-        """Only where all the lanes are running."""
-        if isinstance(stmt, Allocate):
-            return map_bodies(stmt, lambda inner: self.body(inner, scope))
-        if not isinstance(stmt, For) or not self._is_uniform(scope, stmt.start, stmt.stop) or jumps(stmt.body):
-            return stmt
-        rows = self._rows(stmt, scope.inside(stmt)) if is_regular(stmt.body) else []
-        if rows:
-            return self._in_squares(stmt, rows)
-        return map_bodies(stmt, lambda inner: self.body(inner, scope.inside(stmt)))
+    def body(self, body: Body, scope: Scope) -> Body | None:
+        """None if nothing in it is turned."""
+        if self._guard and any(isinstance(stmt, Let) for stmt in body):
+            return None
+        turned = {stmt: new for stmt in body if (new := self._statement(stmt, scope))}
+        runs = ((is_turned, tuple(run)) for is_turned, run in groupby(body, turned.__contains__))
+        parts = (tuple(map(turned.__getitem__, run)) if is_turned else self._guarded(run) for is_turned, run in runs)
+        return tuple(stmt for part in parts for stmt in part) if turned else None
+
+    def _statement(self, stmt: Stmt, scope: Scope) -> Stmt | None:
+        if isinstance(stmt, For) and self._is_uniform(scope, stmt.start, stmt.stop) and not jumps(stmt.body):
+            if is_regular(stmt.body) and (rows := self._rows(stmt, scope.inside(stmt))):
+                return self._in_squares(stmt, rows)
+        elif not isinstance(stmt, Allocate):
+            return None
+        inner = self.body(stmt.body, scope.below(stmt))
+        return replace(stmt, body=inner) if inner else None
 
     def _rows(self, loop: For, scope: Scope) -> list[_Row]:
         if (extent_of(loop) or self._side) < SHORTEST_SIDE:
@@ -151,8 +166,8 @@ class _Turner:
         side, lane = Const(self._side), self._lane
         number_of, first, count = (Var(f"{loop.name}_{role}") for role in ("square", "first", "count"))
         step, row = Var(f"{loop.name}_step"), Var(f"{loop.name}_row")
-        in_row = Compare("lt", lane, count)
         along = substitution({lane: row, loop.var: Binary("add", first, lane)})
+        in_row = all_of([*map(along, self._guard), Compare("lt", lane, count)])
         standing_in = {_place(each.cell): Load(each.square, (step, lane)) for each in rows}
         before: list[Stmt] = []
         after: list[Stmt] = []
@@ -173,7 +188,7 @@ class _Turner:
             Let(first, Binary("add", loop.start, Binary("mul", number_of, side))),
             Let(count, Binary("min", Binary("sub", loop.stop, first), side)),
             *before,
-            For(step, ZERO, count, (Let(loop.var, Binary("add", first, step)), *work), loop.kind),
+            For(step, ZERO, count, (Let(loop.var, Binary("add", first, step)), *self._guarded(work)), loop.kind),
             *after,
         )
         length = Binary("add", Binary("sub", loop.stop, loop.start), Const(self._side - 1))

@@ -20,6 +20,7 @@ from kscript.lower.memory import lay_out_temporaries, place_temporaries
 from kscript.lower.narrow import narrow_integers
 from kscript.lower.offsets import count_offsets
 from kscript.lower.overcompute import overcompute
+from kscript.lower.peeling import peel_first_steps
 from kscript.lower.positions import narrow_positions
 from kscript.lower.privates import bind_scalars, give_lanes
 from kscript.lower.searches import skip_ahead
@@ -44,6 +45,7 @@ def lower(function: Function, target: Target, may_alias: frozenset[Buffer] = fro
         body = hoist_guards(merge_branches(count_offsets(body, scope)), scope)
         body = hoist_checks(settle_kinds(body), scope)
         body = skip_ahead(infer_kinds(body, scope, target), scope, target)
+        body = peel_first_steps(body, scope)
         body = shape_loops(narrow_integers(body), scope, target)
         body = with_work(body, scope, target)
         body = narrow_positions(body, scope)

@@ -40,17 +40,19 @@ def narrow_positions(body: Body, scope: Scope) -> Body:
     return rewrite_loops(body, scope, _narrowed) if has_search else body
 
 
-def _narrowed(loop: For, scope: Scope) -> Stmt:
+def _narrowed(loop: For, scope: Scope) -> Stmt | Body:
     is_in_lanes = scope.vector_loop is not None
     if not (is_in_lanes or loop.kind is LoopKind.VECTORIZED) or (extent := scope.gap(loop.stop, loop.start)) is None:
         return loop
-    if jumps(loop.body) or (is_spelled_out(loop) and scope.proves(-extent + 64)):
+    if jumps(loop.body) or (not is_in_lanes and is_spelled_out(loop) and scope.proves(-extent + 64)):
         return loop
     search = next((update for update in find(Reduce, loop.body) if _is_search(update, loop, scope)), None)
     if search is None:
         return loop
     stretch = Var(f"{loop.name}_stretch")
-    first = Binary("add", loop.start, Binary("mul", stretch, Const(_STRETCH)))
+    is_short = scope.proves(-extent + _STRETCH)
+    first = loop.start if is_short else Binary("add", loop.start, Binary("mul", stretch, Const(_STRETCH)))
+    last = loop.stop if is_short else Binary("min", Binary("add", first, Const(_STRETCH)), loop.stop)
     cells = tuple(
         Load(Buffer(name, dtype, ()), ()) for name, dtype in (("best", search.values[0].dtype), ("place", INT32))
     )
@@ -62,12 +64,12 @@ def _narrowed(loop: For, scope: Scope) -> Stmt:
     joined = replace(search, values=(cells[0], Binary("add", Cast(INT64, cells[1]), offset)))
     body: Body = (
         *(Store(cell.buffer, (), item) for cell, item in zip(cells, identity, strict=True)),
-        replace(loop, start=first, stop=Binary("min", Binary("add", first, Const(_STRETCH)), loop.stop), body=inner),
+        replace(loop, start=first, stop=last, body=inner),
         If(Compare("ne", cells[1], identity[1]), (joined,)),
     )
     for cell in cells:
         body = (Allocate(cell.buffer, body),)
-    return For(stretch, ZERO, to_expr(ceil_div(extent, _STRETCH)), body)
+    return body if is_short else For(stretch, ZERO, to_expr(ceil_div(extent, _STRETCH)), body)
 
 
 def _in_order(update: Reduce) -> Body:

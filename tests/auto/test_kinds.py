@@ -23,6 +23,11 @@ def f(x: ks.int32[M, 9], y: ks.int32[N, 9], out: ks.int32[M, N]):
         right //= 2
         out[i, j] = dot * 4 - left - right
 """,
+    "a transpose of whole images": """
+def f(x: ks.float32[M, 5, N], out: ks.float32[5, N, M]):
+    for i, j, c in ks.grid(5, N, M):
+        out[i, j, c] = x[c, i, j]
+""",
     "sums by label": """
 def f(x: ks.float32[M, N], labels: ks.int8[M], sums: ks.float32[9, N], counts: ks.int64[9]):
     for i in range(M):
@@ -184,7 +189,7 @@ def f(x: ks.float32[M, N], out: ks.float32[M]):
             out[i] += x[i, j] * j
 """)
     assert "ks.float32[M, 3]" in ks.auto_schedule(kernel, sizes={"M": 50_000, "N": 3}).script()
-    for shape in ((50_000, 3), (50_000, 9), (5, 3), (50_000, 2), (50_000, 3)):
+    for shape in ((50_000, 3), (50_000, 19), (5, 3), (50_000, 2), (50_000, 3)):
         x, out = rng.integers(0, 9, shape).astype(np.float32), np.empty(shape[0], np.float32)
         kernel(x, out)
         np.testing.assert_array_equal(out, x @ np.arange(shape[1]))

@@ -11,10 +11,13 @@ import peers
 from kscript.driver.threads import forced_threads
 from suite import CASES
 
+SHORTEST_SYMBOLIC_ROW = 17
+
 
 @pytest.mark.parametrize("case", CASES.values(), ids=list(CASES))
 def test_the_schedule_for_large_sizes_holds_at_odd_ones(case):
-    compiled = ks.auto_schedule(case.kernel, sizes=case.sizes).build()
+    large = {name: max(size, SHORTEST_SYMBOLIC_ROW) for name, size in case.sizes.items()}
+    compiled = ks.auto_schedule(case.kernel, sizes=large).build()
     rng = np.random.default_rng(zlib.crc32(case.name.encode()))
     for share in (0.0, 0.45, 0.7):
         sizes = {name: int(size**share) + int(rng.integers(1, 4)) for name, size in case.sizes.items()}
