@@ -15,13 +15,15 @@ from kscript.ir.equality import content_hash
 from kscript.ir.limits import deep_recursion
 from kscript.ir.nodes import Assert, Expr, Function
 from kscript.ops import Kind
-from kscript.ops.sizes import Shape, judged_by, volume
+from kscript.ops.movement import side_by_side
+from kscript.ops.sizes import Shape, Size, judged_by, volume
 from kscript.target import Target
 
 if TYPE_CHECKING:
     from kscript.driver.schedule import Schedule
 
 _NAMED_OPERATIONS = 4
+_LONG_ROW, _MOST_PARTS = 16, 16
 _DISCONTINUOUS = ("floor", "ceil", "trunc", "rint", "sign", "remainder", "fmod", "floor_divide")
 
 
@@ -39,6 +41,13 @@ def _shared(content: _Content, target: Target | None) -> Any:
 def shared(function: Function, target: Target | None = None) -> Any:
     """The one `Kernel` of all equal functions, or with a target its one `Compiled`, which may have no code yet."""
     return _shared(_Content(content_hash(function), function), target)
+
+
+def _joins_long_rows(node: Operation) -> bool:
+    if node.operator is not ops.concatenate or node.attributes["axis"] != node.ndim - 1:
+        return False
+    lengths = [part.shape[-1] for part in node.inputs]
+    return len(lengths) <= _MOST_PARTS and any(isinstance(size, Size) or size >= _LONG_ROW for size in lengths)
 
 
 class FusedKernel:
@@ -87,6 +96,8 @@ class FusedKernel:
         array = node.operator(*(arrays[operand] for operand in node.inputs), **node.attributes)
         if node not in self._stored:
             return array
+        if node in self.outputs and _joins_long_rows(node):
+            array = ops.of_tensor(side_by_side([arrays[operand] for operand in node.inputs], node.shape))
         if array.tensor is None and not array.tile:
             array = ops.reshape(array, shape=self.memory_shape(node))
         if array.tensor is None and node not in self.outputs:

@@ -16,6 +16,8 @@ from kscript.onnx.operators import UnsupportedError, Value, along, computes, def
 Integers: TypeAlias = Sequence[int] | None
 Pads: TypeAlias = tuple[tuple[int, int], ...]
 
+_EXPLICIT = ("NOTSET", "")  # some exporters leave auto_pad empty
+
 
 class _Window(NamedTuple):
     """Each field has an entry for each axis of space."""
@@ -42,7 +44,9 @@ def _window(
     x: Value, kernel: Sequence[int], auto_pad: str, pads: Integers, strides: Integers, dilations: Integers
 ) -> _Window:
     rank = len(kernel)
-    ones, amounts = (1,) * rank, pads if pads and auto_pad == "NOTSET" else (0,) * 2 * rank
+    if auto_pad not in (*_EXPLICIT, "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ValueError(f"auto_pad cannot be {auto_pad!r}")
+    ones, amounts = (1,) * rank, pads if pads and auto_pad in _EXPLICIT else (0,) * 2 * rank
     window = _Window(
         tuple(kernel),
         tuple(strides or ones),
@@ -162,7 +166,7 @@ def _pool_window(
 ) -> tuple[_Window, Pads]:
     """With the padding that an average may count. As in ONNX's reference, that is all of it when `pads` is left out."""
     window = _window(x, kernel_shape, auto_pad, pads, strides, dilations)
-    rounded = _rounded_up(x, window) if ceil_mode and auto_pad == "NOTSET" else window
+    rounded = _rounded_up(x, window) if ceil_mode and auto_pad in _EXPLICIT else window
     return rounded, (window if pads else rounded).pads
 
 

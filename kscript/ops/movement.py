@@ -10,7 +10,7 @@ from kscript.ir import promotion
 from kscript.ir.dtypes import INT64
 from kscript.ir.nodes import Checked, Load, Var
 from kscript.ir.traverse import subexpressions
-from kscript.ops.array import ORIGIN, Array, Index, Kind, if_all, number, of_tensor, operator, to_tensor
+from kscript.ops.array import ORIGIN, Array, Index, Kind, if_all, number, of_tensor, operator, placeholder, to_tensor
 from kscript.ops.sizes import Dim, Shape, as_poly, axes_of, broadcast_shapes, is_one, shown, volume
 from kscript.te import Formula
 from kscript.te.formula import origins_of
@@ -127,6 +127,20 @@ def concatenate(*parts: Array, axis: int) -> Array:
 
     shape = (*first.shape[:axis], starts[-1], *first.shape[axis + 1 :])
     return Array(shape, first.dtype, lambda at: search(at, 0, len(filled)))
+
+
+def side_by_side(parts: Sequence[Array], shape: Shape) -> te.Tensor:
+    """`concatenate` along the last axis, with loops for each part, so that no vector has to choose between them."""
+    joined, start = placeholder(shape, parts[0].dtype, "joined"), ORIGIN
+    for part in (part for part in parts if as_poly(part.shape[-1]) != 0):
+        stage = to_tensor(part, "part").stage
+        assert stage is not None
+        (*rows, column), (formula,) = stage.cells[0].indices, stage.formulas
+        cell = Load(joined.buffer, (*rows, to_expr(to_poly(column) + start)))
+        after_others = Formula(formula.value, {**formula.origins, **({joined.buffer: joined} if joined.stage else {})})
+        joined = te.Tensor(joined.buffer, shape, Stage(stage.indices, stage.extents, (cell,), (after_others,)))
+        start += as_poly(part.shape[-1])
+    return joined
 
 
 def _within(index: Poly, length: Poly, before: Dim, after: Dim) -> list[Poly]:

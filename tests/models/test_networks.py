@@ -28,7 +28,12 @@ def operations(model, target=None):
         ("1, 64, 13, 18", (64, 64, 3, 3), "pads = [1, 0, 1, 2]", True),
         ("1, 32, 33, 78", (52, 32, 3, 3), "pads = [1, 1, 1, 1]", True),
         ("2, 72, 6, 5", (104, 72, 3, 3), "pads = [1, 1, 1, 1]", True),
-        ("2, 3, 21, 17", (50, 3, 5, 3), "strides = [2, 1], dilations = [1, 2], pads = [2, 1, 0, 3]", False),
+        (
+            "2, 3, 21, 17",
+            (50, 3, 5, 3),
+            'auto_pad = "", strides = [2, 1], dilations = [1, 2], pads = [2, 1, 0, 3]',
+            False,
+        ),
         ("1, 24, 15, 15", (24, 1, 3, 3), "group = 24, strides = [2, 2], pads = [1, 1, 1, 1]", False),
         ("1, 24, 9, 9", (60, 8, 3, 3), 'group = 3, auto_pad = "SAME_LOWER"', False),
         ("1, 40, 11, 11", (128, 40, 1, 1), "group = 1", False),
