@@ -108,10 +108,6 @@ class Target:
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
     @property
-    def has_fma(self) -> bool:
-        return not self.is_x86 or self.has("fma")
-
-    @property
     def has_cheap_masks(self) -> bool:
         """Whether a masked load or store costs about as much as a whole one."""
         return self.vector_bytes == 64

@@ -10,6 +10,7 @@ from kscript.ir.containers import ACCESSES
 from kscript.ir.dtypes import BOOL, INT64
 from kscript.ir.intrinsics import MATH
 from kscript.ir.nodes import Binary, Buffer, Call, Cast, Checked, Compare, Const, Expr, Load, Select, Unary, Var
+from kscript.ir.program import escaped
 from kscript.ir.traverse import operands, variables
 from kscript.target import Target
 from kscript_llvm import containers, expansions
@@ -206,8 +207,7 @@ class ExpressionEmitter(ABC):
         given = self.indices.value(index)
         if not index.offsets:  # An index from a temporary that nothing wrote must not change after its check.
             given = self.ops.unary("freeze", given) if given.known is None else given
-        label = expr.label.replace("{", "{{").replace("}", "}}")
-        fault = Fault("index", f"index {{}} is out of bounds for {label} with size {{}}", expr.span)
+        fault = Fault("index", f"index {{}} is out of bounds for {escaped(expr.label)} with size {{}}", expr.span)
         outside = self.ops.test("icmp uge", given, size)
         if not expr.from_end:
             self.check(outside, fault, lambda: [given, size])

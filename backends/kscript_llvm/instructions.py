@@ -1,8 +1,9 @@
 """Single LLVM instructions on typed values, with uniform operands broadcast. Every intrinsic is named through here."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from kscript.ir.dtypes import BOOL, INT32, INT64, DType
+from kscript.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from kscript.target import Target
 from kscript_llvm.builder import FunctionBuilder
 from kscript_llvm.values import ELEMENT, FALSE, TRUE, Value, constant, constant_vector, vector_type
@@ -53,6 +54,17 @@ class Instructions:
             return Value(dtype, value.ref, value.lanes)
         wanted = vector_type(ELEMENT[dtype], value.lanes)
         return Value(dtype, self.function.pure(f"{opcode} {value.typed} to {wanted}", value.ref), value.lanes)
+
+    def fenced(self, value: Value) -> Value:
+        """The same vector, at no cost, but LLVM no longer sees how it was made."""
+        if value.lanes == 1 or value.known is not None:
+            return value
+        wide = self.shuffle([value], [lane % value.lanes for lane in range(max(value.lanes, 16 // value.dtype.bytes))])
+        lanes = wide.lanes * wide.dtype.bytes // FLOAT32.bytes
+        floats = Value(FLOAT32, self.function.pure(f"bitcast {wide.typed} to <{lanes} x float>", wide.ref), lanes)
+        floats = self.elementwise("arithmetic.fence", floats)
+        wide = replace(wide, ref=self.function.pure(f"bitcast {floats.typed} to {wide.type}", floats.ref))
+        return self.shuffle([wide], range(value.lanes))
 
     def select(self, condition: Value, then: Value, otherwise: Value) -> Value:
         if condition.known is not None:

@@ -211,6 +211,9 @@ class Memory:
 
     def store(self, storage: Storage, index: Index, value: Value, mask: Mask, streaming: bool = False) -> None:
         cells = self._ops.broadcast(self._ops.cast(value, storage.cell), index.lanes)
+        if self._target.has_cheap_masks and ELEMENT[storage.cell] in ("i8", "i16", "i32"):
+            # LLVM 22 folds a truncation into a store that one lane of a mask makes, and then writes the wider value.
+            cells = self._ops.fenced(cells)
         if mask is storage.lanes_in_use and index.is_literal:
             mask = FULL
         if cells.lanes > index.lanes:

@@ -5,17 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 from kscript.arith.intervals import Context
 from kscript.arith.poly import Poly
 
-# Each question may double the variants of a kernel.
-_MAX_QUESTIONS = 4
-
 Answer = Callable[[Poly], bool | None]  # whether a polynomial over sizes is not negative; None for usual sizes
 
 
 class Choices:
-    """`knobs` override the rules' defaults by name."""
+    """Up to `questions` are answered, and `knobs` override the rules' defaults by name."""
 
-    def __init__(self, known: Context, answer: Answer, knobs: Mapping[str, int] | None = None) -> None:
-        self._known, self._answer, self._knobs = known, answer, knobs or {}
+    def __init__(self, known: Context, answer: Answer, questions: int, knobs: Mapping[str, int] | None = None) -> None:
+        self._known, self._answer, self._questions, self._knobs = known, answer, questions, knobs or {}
         self.answers: list[bool] = []
         self.facts: list[Poly] = []
         self.offered: dict[str, tuple[int, ...]] = {}
@@ -25,7 +22,7 @@ class Choices:
         claim = size - threshold
         if self._known.proves(claim) or self._known.proves(-claim - 1):
             return self._known.proves(claim)
-        if len(self.answers) == _MAX_QUESTIONS or not size.is_fixed:
+        if len(self.answers) == self._questions or not size.is_fixed:
             return usually
         answer = self._answer(claim)
         self.answers.append(usually if answer is None else answer)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from kscript.analysis.rewrite import with_sizes
+from kscript.analysis.rewrite import blocks_in, with_sizes
 from kscript.analysis.sites import root_context
 from kscript.arith.convert import to_condition, to_expr
 from kscript.arith.poly import Poly
@@ -23,6 +23,7 @@ Answers = tuple[bool, ...]
 Tiny = tuple[tuple[str, int], ...]
 
 _LARGE = 1 << 12  # stands for a size that is not given
+_MANY_BLOCKS = 16
 
 
 class SizeClass(NamedTuple):
@@ -35,7 +36,9 @@ class SizeClass(NamedTuple):
 def run_rules(
     function: Function, target: Target, answer: Answer, knobs: Mapping[str, int] | None = None
 ) -> tuple[Scheduler, Choices]:
-    sch, choices = Scheduler(function), Choices(root_context(function.requires), answer, knobs)
+    # Each question may double the variants of a kernel, and saving or checking it compiles them all.
+    questions = 4 if len(blocks_in(function.body)) <= _MANY_BLOCKS else 2
+    sch, choices = Scheduler(function), Choices(root_context(function.requires), answer, questions, knobs)
     plan = Planner(sch, target, choices)
     if target.is_gpu:
         from kscript.auto.gpu.rules import schedule_for_gpu

@@ -48,3 +48,8 @@ class Program:
 
 def on_stack(allocation: Allocate) -> bool:
     return allocation.buffer.scope == "local"
+
+
+def escaped(text: str) -> str:
+    """Users' text as a part of a failure's message, which is a template for `str.format`."""
+    return text.replace("{", "{{").replace("}", "}}")

@@ -29,22 +29,21 @@ from kscript.ir.nodes import (
     Stmt,
     Var,
 )
+from kscript.ir.program import escaped
 from kscript.ir.traverse import rewrite_accesses, substitute, variables
 
 _LARGEST_PRODUCT = float(1 << 60)
 _SAFE_SCALE = 1 << 12  # times any size or scalar, this still fits
 
 
-def _escaped(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
-
-
 def _size_check(obligation: Obligation, margin: Poly) -> Assert:
     touch, axis = obligation.access.touch, obligation.axis
     size = to_poly(touch.buffer.shape[axis])
     index = margin if obligation.is_lower else size - 1 - margin
-    message = f"index {{}} is out of range for axis {axis} of {_escaped(touch.buffer.name)}, which has size {{}}"
-    return Assert(to_condition(margin), message, "size", (to_expr(index), to_expr(size)), touch.span)
+    message, values = f"index {{}} is out of range for axis {axis} of {escaped(touch.buffer.name)}", [index]
+    if not size.has_data:  # which has no value before the kernel starts
+        message, values = message + ", which has size {}", [index, size]
+    return Assert(to_condition(margin), message, "size", tuple(map(to_expr, values)), touch.span)
 
 
 def _dry_run(obligation: Obligation) -> Body:
@@ -140,7 +139,7 @@ def _exact_terms(function: Function) -> dict[tuple[Monomial, int], None]:
 def _is_modest(scalar: Var) -> Assert:
     limit = MAX_INDEX_SCALAR
     within = all_of([Compare("le", scalar, Const(limit)), Compare("ge", scalar, Const(-limit))])
-    message = f"{_escaped(scalar.name)} is used in index arithmetic, so it must be within ±2**{limit.bit_length() - 1}"
+    message = f"{escaped(scalar.name)} is used in index arithmetic, so it must be within ±2**{limit.bit_length() - 1}"
     return Assert(within, message + ", but it is {}", "value", (scalar,))
 
 

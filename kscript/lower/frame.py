@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from kscript.analysis.races import without_races
 from kscript.ir.dtypes import INT64
 from kscript.ir.nodes import Assert, Body, Buffer, Function, Stmt, Var
-from kscript.ir.program import ArrayArgument, ArrayResult, Program
+from kscript.ir.program import ArrayArgument, ArrayResult, Program, escaped
 from kscript.ir.traverse import rewrite_statements, subexpressions
 from kscript.lower.arguments import bind_arguments
 from kscript.lower.bounds import add_checks
@@ -43,17 +43,13 @@ class Frame:
         return Program(function.name, arguments, self.checks, results, body, function.fastmath)
 
 
-def _escaped(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
-
-
 def _with_template(stmt: Stmt) -> Stmt:
-    return replace(stmt, message=_escaped(stmt.message)) if isinstance(stmt, Assert) and not stmt.values else stmt
+    return replace(stmt, message=escaped(stmt.message)) if isinstance(stmt, Assert) and not stmt.values else stmt
 
 
 def _with_values(check: Assert) -> Assert:
     """An assert on sizes also says what they were."""
     shown = [expr for expr in subexpressions(check.condition) if isinstance(expr, Var) and expr.dtype is INT64]
     shown = shown[:_MOST_VALUES] if check.failure != "decline" else []
-    details = f" ({', '.join(f'{_escaped(var.name)} is {{}}' for var in shown)})" if shown else ""
-    return replace(check, message=_escaped(check.message) + details, values=tuple(shown))
+    details = f" ({', '.join(f'{escaped(var.name)} is {{}}' for var in shown)})" if shown else ""
+    return replace(check, message=escaped(check.message) + details, values=tuple(shown))

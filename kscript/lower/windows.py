@@ -15,6 +15,7 @@ from kscript.ir.traverse import (
     expressions,
     find,
     map_bodies,
+    read_buffers,
     rewrite_accesses,
     rewrite_statements,
     variables,
@@ -33,9 +34,9 @@ def slide_windows(body: Body, kept: frozenset[Buffer] = frozenset()) -> Body:
         if not isinstance(stmt, For):
             return stmt if isinstance(stmt, Block) else map_bodies(stmt, lambda inner: slide_windows(inner, kept))
         loop = replace(stmt, body=slide_windows(stmt.body, kept | set(stmt.stores)), stores=())
-        rings = []
+        rings, unsteady = [], _unsteady(loop) if kept else set()
         for buffer in _allocated_here(loop.body) if loop.kind is LoopKind.SERIAL else ():
-            if buffer in kept and (slid := _slid(loop, buffer)):
+            if buffer in kept - unsteady and (slid := _slid(loop, buffer)):
                 loop = slid
                 rings.append(buffer)
         return allocate_around_users((loop,), rings)[0]
@@ -45,6 +46,15 @@ def slide_windows(body: Body, kept: frozenset[Buffer] = frozenset()) -> Body:
 
 def _allocated_here(body: Body) -> list[Buffer]:
     return [each for stmt in body if isinstance(stmt, Allocate) for each in (stmt.buffer, *_allocated_here(stmt.body))]
+
+
+def _unsteady(loop: For) -> set[Buffer]:
+    """The buffers for which a later iteration may compute a cell differently, as the loop changes what it is from."""
+    found = set(written_buffers(loop.body)) - allocated(loop.body)
+    for block in find(Block, loop.body):
+        if found.intersection(read_buffers(block.body)) or any(axis.kind == "O" for axis in block.axes):
+            found.update(written_buffers(block.body))
+    return found
 
 
 def _writers(body: Body, buffer: Buffer, path: Path) -> Iterator[tuple[Block, Path]]:
@@ -82,10 +92,7 @@ def _slid(loop: For, buffer: Buffer) -> For | None:
 
 
 def _slide_of(block: Block, path: Path, loop: For, buffer: Buffer, axis: int) -> tuple[Var, int] | None:
-    """The loop over the rows that `block` writes, and the step, if its row `n` was row `n + step` an iteration ago.
-
-    The bindings say which instance of a block runs, and a valid schedule gives an instance the same result each time.
-    """
+    """The loop over the rows that `block` writes, and the step, if its row `n` was row `n + step` an iteration ago."""
     bindings = {each.var: to_poly(each.binding) for each in block.axes}
     written = [use.cell for use in uses(block.body) if use.writes and use.cell.buffer not in allocated(block.body)]
     cells = {tuple(to_poly(index).substitute(bindings) for index in cell.indices) for cell in written}

@@ -58,3 +58,10 @@ def f(x: ks.uint8[N + 8], out: ks.uint8[N]):
 """)
     lowered = agrees(kernel, [[np.full(108, 255, np.uint8), np.zeros(100, np.uint8)]]).source("lowered")
     assert "uint16" in lowered and "int64" not in lowered
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [("int32", "uint8"), ("int64", "int32"), ("float32", "bfloat16")])
+@pytest.mark.parametrize("value", ["x[i]", "{narrow}(x[i]) if i % 64 == 0 else y[i]"])
+def test_a_narrowing_store_of_one_lane_writes_one_cell(wide, narrow, value):
+    value = value.format(narrow=f"ks.{narrow}")
+    agrees(parse(f"def f(x: ks.{wide}[65], y: ks.{narrow}[65]):\n for i in ks.vectorized(65): y[i] = {value}"), [{}])

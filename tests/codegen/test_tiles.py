@@ -184,6 +184,28 @@ def blur(x: ks.int32[STEP * M + 2, N + 1], out: ks.int32[M, N]):
     assert new_rows in agrees(sch, grid(M=(1, 5, 13), N=(1, 19))).source("lowered")
 
 
+def test_a_window_does_not_slide_over_cells_that_the_loop_changes():
+    @ks.kernel(auto=False)
+    def f(x: ks.int32[M, N + 2], out: ks.int32[M, N]):
+        window = ks.alloc_buffer((M, N + 2), "int32")
+        for row in range(M):
+            ks.store_at(window)
+            for i in range(N):
+                with ks.block("x"):
+                    r, v = ks.axis.remap("SS", [row, i])
+                    x[r, v + 1] += 1
+                for k in range(3):
+                    with ks.block("window"):
+                        r = ks.axis.remap("S", [row])
+                        v = ks.axis.spatial(N + 2, i + k)
+                        window[r, v] = x[r, v]
+                with ks.block("out"):
+                    r, v = ks.axis.remap("SS", [row, i])
+                    out[r, v] = window[r, v] + window[r, v + 1] + window[r, v + 2]
+
+    agrees(f, grid(M=(2,), N=(1, 19)))
+
+
 def test_a_large_local_temporary_is_not_on_the_stack():
     @ks.kernel
     def reverse(x: ks.float32[M, 8 << 20]):
