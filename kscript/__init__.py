@@ -101,7 +101,8 @@ __all__ = [
     "float16", "float32", "float64", "int8", "int16", "int32", "int64", "kernel", "parse", "sizes", "uint8", "uint16",
     "uint32", "uint64",
 ]  # fmt: skip
-__all__ += [*_elementwise.__all__, *_functions.__all__, *_LAZY]
+_LIKE_BUILTINS = ("abs", "max", "min", "pow")  # which `from kscript import *` must not replace
+__all__ += [name for name in (*_elementwise.__all__, *_functions.__all__, *_LAZY) if name not in _LIKE_BUILTINS]
 
 # A package's first import binds its name here, where it would hide the function of that name.
 for _name in ("lower", "tune"):
@@ -119,4 +120,4 @@ def __getattr__(name: str) -> _typing.Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, *_SUBPACKAGES]
+    return [*__all__, *_LIKE_BUILTINS, *_SUBPACKAGES]

@@ -192,9 +192,9 @@ def _definitions(stmt: ast.stmt) -> dict[str, Any] | None:
         case ast.Import(aliases) if all(alias.name in _MODULES.values() for alias in aliases):
             return {alias.asname or alias.name: sys.modules[alias.name] for alias in aliases}
         case ast.ImportFrom(str(module), aliases, 0) if module in (*_MODULES.values(), "builtins"):
-            public = {name: value for name, value in vars(sys.modules[module]).items() if not name.startswith("_")}
+            public = {name for name in dir(sys.modules[module]) if not name.startswith("_")}
             if all(alias.name in public for alias in aliases):
-                return {alias.asname or alias.name: public[alias.name] for alias in aliases}
+                return {alias.asname or alias.name: getattr(sys.modules[module], alias.name) for alias in aliases}
         case ast.Assign(
             [ast.Tuple(targets) | ast.List(targets)],
             ast.Call(ast.Attribute(attr="sizes") | ast.Name("sizes"), [ast.Constant(str(words))], []),

@@ -26,7 +26,7 @@ def _method(name: str, *, reflected: bool = False) -> Callable[..., "Formula"]:
 
 
 class Formula:
-    """`origins` has the tensor or reduction behind each buffer that `value` reads."""
+    """One number in a formula. `origins` has the tensor or reduction behind each buffer that `value` reads."""
 
     __slots__ = ("origins", "value")
 
@@ -39,6 +39,7 @@ class Formula:
         return self.value.dtype
 
     def astype(self, dtype: object) -> "Formula":
+        """This number in another type."""
         return Formula(promotion.cast(self.value, as_dtype(dtype)), self.origins)
 
     __add__, __radd__ = _method("add"), _method("add", reflected=True)

@@ -19,6 +19,8 @@ _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
 class ReduceAxis(Formula):
+    """An index that a reduction runs over, as `reduce_axis` gives it."""
+
     __slots__ = ("start", "stop", "var")
 
     def __init__(self, name: str, start: Operand, stop: Operand) -> None:

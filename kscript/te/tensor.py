@@ -43,7 +43,7 @@ class Stage:
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Tensor:
-    """`shape` is as it was given. A placeholder has no `stage`."""
+    """An array that formulas index. `shape` is as it was given. A placeholder has no `stage`."""
 
     buffer: Buffer
     shape: tuple[Any, ...]
@@ -115,6 +115,8 @@ def compute(shape: Extent | Sequence[Extent], fn: Callable[..., Any], name: str 
     result = fn(*(Formula(Value(index, weak=True)) for index in indices))
     formulas = tuple(map(const, result if isinstance(result, (tuple, list)) else (result,)))
     names = [name] * len(formulas) if isinstance(name, str) else name
+    if len(names) != len(formulas):
+        raise KernelError(f"the formula gives {len(formulas)} value(s), but there are {len(names)} names")
     buffers = tuple(
         Buffer(identifier(label), promotion.concrete(formula.value).dtype, sizes)
         for label, formula in zip(names, formulas, strict=True)

@@ -165,7 +165,7 @@ class CaseMaker:
         if choice is not None and not callable(choice):
             return np.full(shape, _held([choice], value)[0])
         style = plan.style if caution <= _IN_RANGE else Style.POSITIVE if caution == _POSITIVE else Style.FRACTION
-        if isinstance(value, Var) and style is not Style.EXTREME and style in (Style.SPECIAL, Style.WIDE, Style.LARGE):
+        if isinstance(value, Var) and style in (Style.SPECIAL, Style.WIDE, Style.LARGE):
             style = Style.PLAIN  # a special scalar would spoil every cell
         steering = self.domain.steering.get(value)
         if steering is None or (caution == _ANY_INDEX and not steering.bounds_loop):

@@ -10,7 +10,7 @@ from kscript.ir.limits import rare_collections
 from kscript.ir.nodes import Var
 from kscript.target import Target, as_target
 from kscript.testing.bounded import Freedom
-from kscript.testing.cases import Case, CaseMaker
+from kscript.testing.cases import CaseMaker
 from kscript.testing.domain import Domain
 from kscript.testing.evaluate import Invalid
 from kscript.testing.oracles import NoAnswer, ReferenceOracle, SourceOracle
@@ -209,7 +209,7 @@ def arguments(kernel: object, *, sizes: Sizes = None, elements: Elements = None)
     def realised(plan: Plan) -> tuple[Any, ...]:
         maker = CaseMaker(domain, choices, set(domain.written) - domain.read, _SOURCE_ALLOWANCE, False)
         try:
-            case: Case = maker.make(plan, Freedom())[0]
+            case = maker.make(plan, Freedom())[0]
         except Invalid:
             hypothesis.reject()
         placed = {buffer.name: placement.array for buffer, placement in case.placed(domain).items()}

@@ -26,6 +26,7 @@ from language.support import as_numpy_does, assert_same, run
         "return np.pad(A, 2), np.pad(A, ((0, 9), (1, 2)), 'reflect'), np.pad(n, (1, 0), 'edge'), np.pad(a, 9, 'wrap')",
         "return A.cumsum(1), np.cumprod(n), np.cumsum(A > 0), A.std(1, keepdims=True), np.ptp(A, 0), np.unique(A)",
         "return np.interp(A, np.unique(n), a[:6]), np.interp(2.5, np.arange(7), n), np.sort(A, None)",
+        "return np.round(n), np.round(a / 3, 2), np.round(n[0]), np.bincount([1, 2]), np.append(list(n), n)",
         "return A[a[:4] > 0].sum(axis=0)",
         "c = list(n); c.sort(); c.reverse(); d = [1.5] * len(c); d[1] = 0; return np.array(c), np.array(d)",
     ],

@@ -30,6 +30,8 @@ def forever(x):
         ("x[0] = M", "M", "M: int"),
         ("b[0] = b[0] + 300", "b[0] + 300", "does not fit in uint8"),
         ("x[0] = x[0] << 1", "x[0] << 1", "integers"),
+        ("x[:8] = ks.int8(b) ** -1", "ks.int8(b) ** -1", "negative"),
+        ("stack = [(1, 2)]\n    stack.pop()", "[(1, 2)]", "y * width + x"),
         ("x[0] = 1j", "1j", "complex"),
         ("x = 1", "x", "x[i] ="),
         ("x[0] + 1", "x[0] + 1", "not used"),

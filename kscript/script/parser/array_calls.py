@@ -14,6 +14,7 @@ from kscript.errors import KernelError
 from kscript.ir import promotion
 from kscript.ir.build import ZERO
 from kscript.ir.dtypes import BOOL, INT64
+from kscript.ir.limits import MAX_INDEX_SCALAR
 from kscript.ir.nodes import Binary, Cast, Checked, Load, Store, Var
 from kscript.ir.promotion import Value, literal
 from kscript.ops.reductions import total_type
@@ -198,8 +199,8 @@ def _pad(
 ) -> Array | Value:
     def pair(widths: object) -> tuple[int, int]:
         given = [as_constant(width, "a width") for width in (widths if isinstance(widths, tuple) else [widths])]
-        if len(given) not in (1, 2) or min(given) < 0:
-            raise KernelError("np.pad takes one width or two for each axis, and none is negative")
+        if len(given) not in (1, 2) or not all(0 <= width <= MAX_INDEX_SCALAR for width in given):
+            raise KernelError("np.pad takes one width or two for each axis, from 0 to 2**47")
         return given[0], given[-1]
 
     span = context.span(node)

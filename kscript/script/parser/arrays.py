@@ -121,6 +121,8 @@ def elementwise(context: Context, name: str, node: ast.expr, *things: object) ->
     span, operands = context.span(node), [as_operand(context, thing, context.span(node)) for thing in things]
     operands = [_ready_to_broadcast(context, each, [x.shape for x in operands], span) for each in operands]
     result = checked(context, span, ops.ELEMENTWISE[name], *(each if each.ndim else each[()] for each in operands))
+    if name == "power":  # Its formula refuses some exponents, but not until an element is asked for.
+        checked(context, span, result.__getitem__, [Poly.of(0)] * result.ndim)
     return computed(result, span) if result.ndim else result[()].value
 
 

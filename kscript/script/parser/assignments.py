@@ -168,7 +168,7 @@ def _assignment(context: Context, targets: list[ast.expr], value: ast.expr) -> N
             context.target_names[part] = (target.id,)
             if isinstance(part, ast.List) and (not part.elts or _is_changed(context.frame.source.tree, target.id)):
                 context.elements.annotated.setdefault(part, None)
-        elif isinstance(target, (ast.Tuple, ast.List)):
+        elif isinstance(target, (ast.Tuple, ast.List)) and target.elts:
             context.target_names[part] = tuple(getattr(element, "id", "") for element in target.elts)
     thing = expressions.evaluate(context, value)
     if len(targets) > 1:

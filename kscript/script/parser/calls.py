@@ -204,7 +204,7 @@ def _operation_names() -> dict[object, str]:
     names: dict[object, str] = {getattr(np, name): operation for name, operation in NUMPY_NAMES.items()}
     for module in (elementwise, math):
         names |= {getattr(module, name): name for name in OPERATIONS if name in vars(module) and name != "if_then_else"}
-    return names | {abs: "abs", pow: "power", math.pow: "float_power", np.round: "rint", np.around: "rint"}
+    return names | {abs: "abs", pow: "power", math.pow: "float_power"}
 
 
 @cache
@@ -276,7 +276,7 @@ def _array_functions() -> Mapping[int, str]:
         if (name := expressions.NUMPY_FUNCTIONS.get(operation, operation)) in ops.ELEMENTWISE and name != "where":
             names[vars(elementwise)[operation]] = name
     names |= {vars(math)[name]: vars(np)[name].__name__ for name in MATH_AS_NUMPY}
-    return {id(function): name for function, name in (names | {abs: "absolute", np.round: "rint"}).items()}
+    return {id(function): name for function, name in (names | {abs: "absolute"}).items()}
 
 
 def _elementwise(callee: object, context: Context, node: ast.Call, /, *args: object, out: object = None) -> object:

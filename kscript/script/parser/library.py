@@ -26,8 +26,8 @@ def run(routine: Callable[..., Any], context: Context, node: ast.Call, /, *args:
         raise context.error(f"in this call of {ast.unparse(node.func)} in a kernel: {error.message}", node) from None
 
 
-def _need(_: Context, node: ast.Call, condition: Value, problem: str) -> None:
-    if not condition.constant:
+def _need(_: Context, node: ast.Call, condition: object, problem: str) -> None:
+    if not (isinstance(condition, Value) and condition.constant):
         raise KernelError(problem)
 
 

@@ -10,13 +10,8 @@ import numpy as np
 from kscript.errors import KernelError
 from kscript.ir import promotion
 from kscript.ir.build import ONE, ZERO, is_const
-from kscript.ir.nodes import (
-    Assert,
-    Compare,
-    Const,
-    Expr,
-    LoopKind,
-)
+from kscript.ir.launches import BLOCK_AXES, THREAD_AXES, VIRTUAL_AXES
+from kscript.ir.nodes import Assert, Compare, Const, Expr, LoopKind
 from kscript.ir.promotion import Operator
 from kscript.script import functions
 from kscript.script.parser import calls, expressions, sequences, statements
@@ -24,7 +19,7 @@ from kscript.script.parser.context import Context
 from kscript.script.parser.sequences import Items
 from kscript.script.parser.values import as_integer, as_text, weak
 
-_THREAD_AXES = [f"{group}.{axis}" for group in ("blockIdx", "threadIdx", "vthread") for axis in "xyz"]
+_THREAD_AXES = (*BLOCK_AXES, *THREAD_AXES, *VIRTUAL_AXES)
 
 
 @dataclass(frozen=True, slots=True)

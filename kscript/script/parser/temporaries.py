@@ -14,6 +14,7 @@ from kscript.ir.build import ZERO
 from kscript.ir.dtypes import FLOAT64, DType
 from kscript.ir.nodes import Allocate, Buffer, Const, Expr, For, Load, Scope, Stmt, Store, Var
 from kscript.ir.promotion import Value, literal
+from kscript.ir.traverse import subexpressions
 from kscript.script import functions
 from kscript.script.parser import indexing
 from kscript.script.parser.context import Context
@@ -33,9 +34,9 @@ from kscript.script.parser.values import (
 def _size(context: Context, thing: object, name: str, span: Span) -> Expr:
     """A size that comes from data is read once, into a cell that then stays as it is."""
     size = indexing.as_size(thing)
-    is_own = isinstance(size, Load) and size.buffer not in context.scalars | context.parameters
-    if isinstance(size, Load) and is_own and size.buffer.scope == "local" and not context.reads_memory(*size.indices):
-        context.sizing.add(size.buffer)
+    cells = [expr for expr in subexpressions(size) if isinstance(expr, Load)]
+    if cells and all(cell.buffer.scope == "local" and cell.buffer not in context.scalars for cell in cells):
+        context.sizing.update(cell.buffer for cell in cells)
         return size
     return context.settle_number(weak(size), f"{name}_size", span).expr
 

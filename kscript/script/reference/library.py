@@ -78,6 +78,10 @@ def _float_power(base: Value, exponent: Value) -> Value:
     return elementwise.pow(base, exponent)
 
 
+def _round(a: Value, decimals: int = 0) -> Value:
+    return np.round(a, decimals).item() if is_weak(a) else np.round(a, decimals)
+
+
 def _clip(x: Value, low: Value, high: Value) -> Value:
     raised = x if low is None else arithmetic.maximum(x, low)
     return raised if high is None else arithmetic.minimum(raised, high)
@@ -116,7 +120,8 @@ def _math() -> dict[object, Callable[..., Value]]:
     return {
         **{vars(home)[name]: vars(elementwise)[name] for home in (math, np) for name in _MATH if name in vars(home)},
         **{vars(np)[name]: vars(arithmetic)[name] for name in _OPERATORS},
-        **dict.fromkeys((np.rint, np.round, np.around), rint),
+        np.rint: rint,
+        **dict.fromkeys((np.round, np.around), _round),
         **dict.fromkeys((math.copysign, np.copysign), partial(elementwise.in_float64, np.copysign)),
         **dict.fromkeys((abs, np.abs, elementwise.abs), _absolute),
         **dict.fromkeys((math.fabs, np.fabs), lambda x: elementwise.abs(as_float(x))),
@@ -163,7 +168,6 @@ def on_arrays(callee: object) -> Callable[..., Value] | None:
     own = (
         np.where,
         np.clip,
-        np.round,
         abs,
         elementwise.if_then_else,
         elementwise.min,

@@ -23,6 +23,7 @@ ROUTINES: dict[object, Callable[..., Any]] = {
     **{
         np.linalg.norm: numeric.norm,
         np.identity: shapes.eye,
+        np.round: numeric.around,
         math.gcd: numeric.greatest_divisor,
         math.isqrt: numeric.isqrt,
     },

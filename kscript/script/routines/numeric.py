@@ -45,6 +45,18 @@ def accumulate_rows(a: Any, out: Any, op: Any) -> None:
             out[i] = total
 
 
+def around(a: Any, decimals: Any = 0) -> Any:
+    if np.result_type(a) == np.result_type(a, 1.0):
+        need(decimals == decimals, "the number of decimals is a constant")
+        scale = 10.0 ** abs(decimals)
+        return (
+            np.rint(a) if decimals == 0 else np.rint(a * scale) / scale if decimals > 0 else np.rint(a / scale) * scale
+        )
+    need(np.result_type(a) != np.bool_, "it takes floats or integers")
+    need(decimals >= 0, "the decimals of integers are a constant that is not negative")
+    return a + 0
+
+
 def ptp(a: Any, axis: Any = None) -> Any:
     return np.max(a, axis) - np.min(a, axis)
 

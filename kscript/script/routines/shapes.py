@@ -54,14 +54,18 @@ def append(arr: Any, values: Any, axis: Any = None) -> Any:
     return np.concatenate((arr, np.array((values,)) if np.ndim(values) == 0 else values), axis)
 
 
+def _is_above(m: Any, k: Any) -> Any:
+    """For each cell, whether it is above the diagonal `k`."""
+    need(m.ndim > 1 and np.ndim(k) == 0, "it takes a matrix, or a stack of them, and the number of a diagonal")
+    return np.arange(m.shape[-1]) > np.arange(m.shape[-2])[:, None] + (k | 0)
+
+
 def tril(m: Any, k: Any = 0) -> Any:
-    need(m.ndim > 1, "it takes a matrix, or a stack of them")
-    return np.where(np.arange(m.shape[-1]) <= np.arange(m.shape[-2])[:, None] + k, m, m.dtype.type(0))
+    return np.where(_is_above(m, k), m.dtype.type(0), m)
 
 
 def triu(m: Any, k: Any = 0) -> Any:
-    need(m.ndim > 1, "it takes a matrix, or a stack of them")
-    return np.where(np.arange(m.shape[-1]) >= np.arange(m.shape[-2])[:, None] + k, m, m.dtype.type(0))
+    return np.where(_is_above(m, k - 1), m, m.dtype.type(0))
 
 
 def eye(N: Any, *, dtype: Any = np.float64) -> Any:
