@@ -14,6 +14,8 @@ from kscript.ir.scalars import as_dtype
 from kscript.ops.sizes import Dim, Shape, Size
 from kscript.runtime.arguments import Array
 
+_TOO_LONG = 1 << 62
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
@@ -78,6 +80,8 @@ def apply(operator: ops.Operator, *inputs: Node, label: str = "", **attributes: 
     result = operator(*(ops.of_tensor(ops.placeholder(node.shape, node.dtype)) for node in inputs), **attributes)
     if result.ndim > MAX_RANK:
         raise ValueError(f"an array may have {MAX_RANK} axes, but {operator.name} would give {result.ndim}")
+    if any(isinstance(size, int) and not 0 <= size < _TOO_LONG for size in result.shape):
+        raise ValueError(f"{operator.name} would give an array of the impossible shape {result.shape}")
     return Operation(result.shape, result.dtype, inputs, operator.name, operator, attributes, label)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import json
+import operator
 import os
 import pkgutil
 import shutil
@@ -41,7 +42,9 @@ def array_member(digest: str) -> str:
 def _reading(name: object) -> Iterator[None]:
     try:
         yield
-    except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, NotImplementedError, RuntimeError) as error:
+    except FormatError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise FormatError(f"{name} is cut short or damaged, or is not a model that kscript saved: {error}") from None
 
 
@@ -104,12 +107,28 @@ class _SavedNetwork:
 
 
 def _spec(fields: Sequence[Any]) -> Spec:
-    return Spec(tuple(fields[0]), fields[1])
+    return Spec(tuple(map(operator.index, fields[0])), fields[1])
+
+
+def _checked(plan: Plan) -> Plan:
+    """The native code takes the operands on trust."""
+    ports = (spec.total_bytes for spec in (*plan.inputs, *plan.outputs))
+    room = dict(enumerate([*ports, plan.arena_bytes, *map(len, plan.constants.values())]))
+    for kernel, operands, label in plan.launches:
+        for parameter, (block, offset, spec) in zip(plan.kernels[kernel].interface.parameters, operands, strict=True):
+            is_inside = min((offset, *spec.shape)) >= 0 and offset + spec.total_bytes <= room[block]
+            if not is_inside or (parameter.dtype.name, parameter.rank or 0) != (spec.dtype, len(spec.shape)):
+                raise ValueError(f"the operand {parameter.name} of the layer {label} does not fit")
+    return plan
 
 
 def _plan(fields: dict[str, Any], archive: zipfile.ZipFile, kernels: Sequence[Any]) -> Plan:
     launches = (
-        Launch(kernel, tuple(Operand(block, offset, _spec(spec)) for block, offset, spec in operands), label)
+        Launch(
+            kernel,
+            tuple(Operand(block, operator.index(offset), _spec(spec)) for block, offset, spec in operands),
+            label,
+        )
         for kernel, operands, label in fields["launches"]
     )
     return Plan(
@@ -126,11 +145,8 @@ def _plan(fields: dict[str, Any], archive: zipfile.ZipFile, kernels: Sequence[An
 def load_model(path: FilePath | io.BytesIO) -> Model:
     name = "the data" if isinstance(path, io.BytesIO) else os.fspath(path)
     with _reading(name):
-        try:
-            archive = zipfile.ZipFile(path)
-            manifest = json.loads(archive.read(_MANIFEST))
-        except ValueError as error:
-            raise zipfile.BadZipFile(error) from None
+        archive = zipfile.ZipFile(path)
+        manifest = json.loads(archive.read(_MANIFEST))
         if manifest["version"] != _VERSION:
             problem = f"{name} has format {manifest['version']}, and this kscript reads format {_VERSION}"
             raise FormatError(problem, hint="Compile the model again.")
@@ -141,5 +157,5 @@ def load_model(path: FilePath | io.BytesIO) -> Model:
         ]
         source = _SavedNetwork(archive, manifest["name"]) if NETWORK in archive.namelist() else None
         model = Model(manifest["name"], ports, manifest["outputs"], Target(manifest["target"]), source)
-        model.plans = [_plan(fields, archive, kernels) for fields in manifest["plans"]]
+        model.plans = [_checked(_plan(fields, archive, kernels)) for fields in manifest["plans"]]
     return model

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, defs, helper
+from onnx.shape_inference import InferenceError
 
 from kscript.errors import FormatError
 from kscript.graph.tracing import Tracer
@@ -20,6 +21,7 @@ from kscript.onnx.scan import loop, scan
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 _MOST_NESTED_FUNCTIONS = 64
+_MISTAKES = (FormatError, InferenceError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 _WITH_BODIES = ("If", "Loop", "Scan")
 
 
@@ -39,7 +41,7 @@ def _schema(node: NodeProto, opsets: Mapping[str, int]) -> Any:
     """An `OpSchema`, whose type stubs lack its functions, or None."""
     try:
         return defs.get_schema(node.op_type, opsets.get(_domain(node), 0), _domain(node))
-    except defs.SchemaError:
+    except (defs.SchemaError, TypeError):  # a name that is not UTF-8 arrives as bytes
         return None
 
 
@@ -131,14 +133,14 @@ class Importer:
     ) -> list[Value]:
         for node in nodes:
             if not self._depth:
-                current().label = node.name or next(iter(node.output), "")
+                current().label = str(node.name or next(iter(node.output), ""))
             try:
                 inputs = [_lookup(values, name) if name else None for name in node.input]
                 made = self._run_node(_with_attributes(node, passed), inputs, values, opsets, passed)
                 wanted = [(name, made[at]) for at, name in enumerate(node.output) if name]
             except NotKnownError:
                 raise
-            except (FormatError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            except _MISTAKES as error:
                 is_unsupported = isinstance(error, UnsupportedError) or "is not an element type" in str(error)
                 place = f"{node.op_type} {current().label!r}" if not self._depth else node.op_type
                 raise (UnsupportedError if is_unsupported else NodeError)(f"{place}: {error}") from error

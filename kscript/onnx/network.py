@@ -178,13 +178,10 @@ def _parsed(source: FilePath | bytes | IO[bytes] | ModelProto, name: str) -> Mod
     if isinstance(source, ModelProto):
         model.CopyFrom(source)
         return model
-    data = (
-        Path(source).read_bytes()
-        if isinstance(source, (str, os.PathLike))
-        else source
-        if isinstance(source, bytes)
-        else source.read()
-    )
+    if isinstance(source, (str, os.PathLike)):
+        data = Path(source).read_bytes()
+    else:
+        data = source if isinstance(source, bytes) else source.read()
     try:
         model.ParseFromString(data)
     except DecodeError as error:
@@ -201,6 +198,8 @@ def _check(model: ModelProto, name: str) -> None:
     opsets = opsets_of(model)
     if not opsets or not model.graph.output:
         raise FormatError(f"{name} is cut short or damaged, or is not an ONNX file: it has no opset or no outputs")
+    if not all(isinstance(part.name, str) for part in (model.graph, *model.graph.input, *model.graph.output)):
+        raise FormatError(f"{name} is damaged: a name in it is not UTF-8")
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST_OPSET <= opsets.get("", OLDEST_OPSET) <= newest:
         problem = f"{name} has opset {opsets['']}, and the supported ones are {OLDEST_OPSET} to {newest}"

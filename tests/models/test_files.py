@@ -1,8 +1,10 @@
 """Reading ONNX files, and saving and loading compiled models."""
 
 import pickle
+import re
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import onnx
@@ -46,6 +48,11 @@ def test_an_invalid_node_is_named(body, message):
         ks.build(ks.from_onnx(network(f"(float[2, 3] x) => (y) {{ {body} }}")))
 
 
+def test_a_negative_length_is_refused():
+    with pytest.raises(ks.FormatError, match=r"Tile 'y'.*impossible shape"):
+        ks.build(ks.from_onnx(network("(float[2, 3] x) => (y) { y = Tile(x, counts) }", counts=[-1, 2])))
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("saved") / "classifier.ks"
@@ -85,3 +92,11 @@ def test_a_damaged_saved_model_is_a_format_error(saved, tmp_path):
         (tmp_path / "damaged.ks").write_bytes(damaged)
         with pytest.raises(ks.FormatError, match=r"damaged\.ks"):
             ks.load(tmp_path / "damaged.ks")
+
+
+def test_a_saved_model_whose_operands_leave_its_arena_is_refused(saved, tmp_path):
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(tmp_path / "edited.ks", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(rb'"arena_bytes": \d+', b'"arena_bytes": 64', old.read(name)))
+    with pytest.raises(ks.FormatError, match="does not fit"):
+        ks.load(tmp_path / "edited.ks")
