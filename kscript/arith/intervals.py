@@ -35,6 +35,9 @@ class Context:
         inner.ranges[var] = (None if start.has_data else start, None if stop.has_data else stop - 1)
         inner._depths[var] = len(inner._depths) + 1
         inner._record(stop - start - 1)
+        if isinstance(larger := stop.factor, Atom) and larger.kind == "max" and start in larger.args:
+            # A loop over `range(max(n, 0))` that runs at all stops at `n`.
+            inner._record(larger.args[larger.args[0] == start] - 1 - Poly.of(var))
         return inner
 
     def with_facts(self, facts: Iterable[Poly]) -> "Context":

@@ -7,7 +7,7 @@ from kscript.analysis.inits import hoist_inits
 from kscript.analysis.storage import placements
 from kscript.arith.convert import to_poly
 from kscript.arith.poly import Poly, product
-from kscript.auto.nest import Nest, extent_of
+from kscript.auto.nest import Nest, extent_of, is_box
 from kscript.auto.patterns import operations, step
 from kscript.auto.planner import Planner
 from kscript.errors import ScheduleError
@@ -22,6 +22,11 @@ _HEAVY_OPERATIONS = 120  # past which memory is no longer the limit
 
 def fused(plan: Planner, loops: Sequence[str]) -> str:
     return plan.sch.fuse(*loops) if len(loops) > 1 else loops[0]
+
+
+def box_among(loops: Sequence[For]) -> list[For]:
+    """The outer loops, as far as they can be fused."""
+    return next(list(loops[:count]) for count in range(len(loops), -1, -1) if is_box(loops[:count]))
 
 
 def threads_for(count: Poly, most: int = THREADS) -> int:

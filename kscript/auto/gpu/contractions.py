@@ -24,6 +24,7 @@ _MANY_RESULTS = 1 << 21  # enough for large tiles to fill a GPU
 _LARGEST_WINDOW = 27
 _TILE_DEPTH = 48  # at most, counting the cells of a window
 _LONGEST_SIDE = 256
+_PIECE_DEPTH = 512
 _HEAVY_OPERATIONS = 12
 _ROOM = 64 << 10  # shared bytes for a block's tiles, which lets a few blocks share a processor
 
@@ -115,6 +116,19 @@ def _tiling(plan: Planner, way: Contraction, depth: For, intrinsic: str, is_larg
 def _fills_tiles(extent: Poly) -> bool:
     """Whether it is a multiple of any tile's side, or a size that may be larger than all of them."""
     return extent % _LONGEST_SIDE == 0 or (isinstance(extent.factor, Var) and extent.factor.role == "size")
+
+
+def contract_in_pieces(plan: Planner, way: Contraction) -> bool:
+    """Make a long sum with too few results to fill a GPU into a batch of short ones, and a nest that adds those up."""
+    depth, results = _deepest(way), volume(way.spatial)
+    if len(way.reducing) > 1 or _intrinsic_for(plan, way, depth):  # Tensor cores cannot take the last, short piece.
+        return False
+    if plan.at_least(extent_of(depth) - results // 16, 8 * _PIECE_DEPTH, usually=False):
+        with plan.all_or_nothing():
+            plan.sch.rfactor(plan.sch.split(depth.name, _PIECE_DEPTH)[0], 0)
+            plan.separate(way.site.block.name, 0)
+            return True
+    return False
 
 
 def schedule_contraction(plan: Planner, nest: Nest, way: Contraction) -> bool:

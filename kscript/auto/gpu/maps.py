@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from kscript.auto.gpu.binding import across_threads, copies_that_fit, fused, lanes_for, threads_for
+from kscript.auto.gpu.binding import across_threads, box_among, copies_that_fit, fused, lanes_for, threads_for
 from kscript.auto.lanes import by_stride, crossing_loop, flat_suffix
-from kscript.auto.nest import Nest, extent_of, is_box, names, volume
+from kscript.auto.nest import Nest, extent_of, names, volume
 from kscript.auto.patterns import is_contiguous, step
 from kscript.auto.planner import Planner
 from kscript.ir.launches import WARP
@@ -20,7 +20,7 @@ def coalescing_order(plan: Planner, nest: Nest, loops: Sequence[For]) -> list[Fo
     order = by_stride(nest, loops)
     if order != list(loops):
         plan.sch.reorder(*names(order))
-    return next(order[:count] for count in range(len(order), 0, -1) if is_box(order[:count]))
+    return box_among(order)
 
 
 def thread_for_each(plan: Planner, nest: Nest, loops: Sequence[For], in_one_block: bool = False) -> None:

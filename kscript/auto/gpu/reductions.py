@@ -24,7 +24,9 @@ _PIECE_UPDATES = 8192
 def is_scatter(nest: Nest) -> bool:
     """Whether the cells that are updated depend on the loops that reduce, as in a histogram."""
     updates = [access for access in nest.arrays if access.touch.update]
-    return any(mentions(update, loop.var) for update in updates for loop in nest.chain if nest.reduces(loop))
+    reducing = [loop for loop in nest.chain if nest.reduces(loop)]
+    by_data = any(index.has_data for update in updates for index in update.indices)
+    return any(by_data or mentions(update, loop.var) for update in updates for loop in reducing)
 
 
 def scatter(plan: Planner, nest: Nest) -> None:
@@ -61,14 +63,29 @@ def scatter_into_copies(plan: Planner, nest: Nest) -> bool:
     return False
 
 
+def total_of_rows(plan: Planner, nest: Nest, rows: Sequence[For]) -> bool:
+    """Part a reduction of what each row works out into a nest of independent rows, and one that adds them up."""
+    finishing = [site.block.name for site in nest.sites if nest.loop.var in reduction_loops(site)]
+    with plan.all_or_nothing():
+        plan.sch.rfactor(fused(plan, names(rows)), 0)
+        for name in finishing:
+            plan.separate(name, 0)
+        return True
+    return False
+
+
+def is_long(plan: Planner, nest: Nest, loops: Sequence[For]) -> bool:
+    """Whether a reduction over these loops is worth more than one block."""
+    is_innermost = not nest.children and loops[-1] is nest.chain[-1]
+    return plan.at_least(volume(loops), _LONG if is_innermost else 4 * THREADS)
+
+
 def reduce_in_pieces(plan: Planner, nest: Nest, rows: Sequence[For]) -> bool:
     """Blocks reduce pieces of a long range, and leave their results for a second launch. That keeps sums repeatable."""
     sch, loops = plan.sch, list(takewhile(nest.reduces, nest.chain[len(rows) :]))
-    if not loops or not is_box([*rows, *loops]):
+    if not loops or not is_box([*rows, *loops]) or not is_long(plan, nest, loops):
         return False
     is_innermost = len(nest.loops) == len(rows) + len(loops)
-    if not plan.at_least(volume(loops), _LONG if is_innermost else 4 * THREADS):
-        return False
     finishing = {site.block.name for site in nest.sites if loops[0].var in reduction_loops(site)}
     with plan.all_or_nothing():
         order = coalescing_order(plan, nest, loops)

@@ -1,4 +1,4 @@
-"""Picks a rule for each loop nest. Whatever no rule takes still runs, on one thread."""
+"""Picks a rule for each loop nest. Whatever no rule takes gets a thread for each outer iteration, or else just one."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -7,10 +7,18 @@ from itertools import takewhile
 from kscript.arith.poly import Poly
 from kscript.auto.fusion import independent_first, inline_producers, is_marked, merge_rows
 from kscript.auto.gpu.attention import fuse_attention
-from kscript.auto.gpu.binding import THREADS, across_threads, fused, lanes_for, rows_are_aligned, threads_for
-from kscript.auto.gpu.contractions import find_contraction, schedule_contraction
+from kscript.auto.gpu.binding import THREADS, across_threads, box_among, fused, lanes_for, rows_are_aligned, threads_for
+from kscript.auto.gpu.contractions import contract_in_pieces, find_contraction, schedule_contraction
 from kscript.auto.gpu.maps import coalescing_order, thread_for_each, transposes
-from kscript.auto.gpu.reductions import columns_in_pieces, is_scatter, reduce_in_pieces, scatter, scatter_into_copies
+from kscript.auto.gpu.reductions import (
+    columns_in_pieces,
+    is_long,
+    is_scatter,
+    reduce_in_pieces,
+    scatter,
+    scatter_into_copies,
+    total_of_rows,
+)
 from kscript.auto.lanes import flat_suffix
 from kscript.auto.nest import Nest, extent_of, is_box, names, volume
 from kscript.auto.patterns import lane_cost
@@ -32,7 +40,6 @@ _BYTES_IN_FLIGHT = 64  # for each thread
 _LONG_COLUMN = 64
 _TALL = 1024  # rows, beyond half as many as there are columns
 _COLUMN_WARPS = 16
-_MANY_ROWS = 64
 _ENOUGH_THREADS = 1 << 16
 _ONE_BLOCK_WORK = 8192  # iterations for which a barrier costs less than a launch
 _WARPS = 4  # in a block where each has a row
@@ -59,8 +66,10 @@ def _schedule_body(plan: Planner, parent: str | None) -> None:
         if (loop := next(waiting, None)) is None:
             return
         with plan.all_or_nothing():
-            if _schedule_nest(plan, plan.nest(loop.name)):
-                continue
+            if not _schedule_nest(plan, plan.nest(loop.name)):
+                plan.done.update(_blocks(loop))
+            continue
+        plan.attempt("parallel", loop.name)
         plan.done.update(_blocks(loop))
 
 
@@ -69,7 +78,7 @@ def _blocks(loop: For) -> list[str]:
 
 
 def _schedule_nest(plan: Planner, nest: Nest) -> bool:
-    """Returns whether blocks of the nest are still to be seen."""
+    """Like the rules that it picks from, returns whether blocks of the nest are still to be seen."""
     if fuse_attention(plan, nest):
         return False
     if any(loop.kind is LoopKind.THREAD for loop in nest.loops.values()) or nest.loop.kind is LoopKind.PARALLEL:
@@ -85,16 +94,16 @@ def _schedule_nest(plan: Planner, nest: Nest) -> bool:
             with plan.all_or_nothing():
                 plan.separate(way.site.block.name, _depth(plan, nest))
                 return True
+        elif not nest.depth and contract_in_pieces(plan, way):
+            return True
         elif schedule_contraction(plan, nest, way):
             return False
-    rows = list(takewhile(nest.is_independent, nest.chain))
-    if not rows and is_scatter(nest) and scatter_into_copies(plan, nest):
-        return True
+    rows = box_among(list(takewhile(nest.is_independent, nest.chain)))
     if not rows:
-        _without_rows(plan, nest)
-    elif len(rows) < len(nest.chain) or nest.children:
-        _with_rows(plan, nest, rows)
-    elif not transposes(plan, nest):
+        return _without_rows(plan, nest)
+    if len(rows) < len(nest.chain) or nest.children:
+        return _with_rows(plan, nest, rows)
+    if not transposes(plan, nest):
         thread_for_each(plan, nest, rows)
     return False
 
@@ -103,23 +112,46 @@ def _depth(plan: Planner, nest: Nest) -> int:
     return plan.loops_of(nest.sites[0].block.name).index(nest.loop.name)
 
 
-def _without_rows(plan: Planner, nest: Nest) -> None:
+def _without_rows(plan: Planner, nest: Nest) -> bool:
     name = nest.loop.name
     if nest.reduces(nest.loop):
-        if is_scatter(nest):
-            scatter(plan, nest)
-        elif nest.depth or not reduce_in_pieces(plan, nest, []):
-            _in_one_block(plan, name, THREADS)
-        return
-    with plan.all_or_nothing():  # It seems to carry a dependence, but the exact test may clear it.
+        return _reduction(plan, nest)
+    # It seems to carry a dependence, but the exact test may clear it.
+    if len(nest.chain) > 1 and (extent_of(nest.chain[1]).constant or WARP) >= WARP:
+        with plan.all_or_nothing():
+            plan.sch.bind(name, "blockIdx.x")
+            across_threads(plan, nest.chain[1].name, threads_for(extent_of(nest.chain[1])))
+            return False
+    with plan.all_or_nothing():
         plan.sch.bind(across_threads(plan, name, threads_for(extent_of(nest.loop))), "blockIdx.x")
-        return
+        return False
     inner = [plan.nest(loop.name) for loop in _statements(plan, name)]
     widths = [volume(loops) for each in inner if is_box(loops := [lp for lp in each.chain if not each.is_ordered(lp)])]
     if any(plan.at_least(width, _ONE_BLOCK_WORK) for width in widths):
         _schedule_body(plan, name)
     else:
         _in_one_block(plan, name, THREADS)
+    return False
+
+
+def _reduction(plan: Planner, nest: Nest) -> bool:
+    if is_scatter(nest):
+        if scatter_into_copies(plan, nest):
+            return True
+        scatter(plan, nest)
+        return False
+    loops = box_among(list(takewhile(nest.reduces, nest.chain)))
+    if not nest.depth:
+        if len(loops) < len(nest.loops) and _row_length(nest, loops) and total_of_rows(plan, nest, loops):
+            return True
+        if reduce_in_pieces(plan, nest, []):
+            return False
+        if is_long(plan, nest, loops):  # but cannot be cut into pieces, perhaps because it writes other arrays too
+            with plan.all_or_nothing():
+                scatter(plan, nest)
+                return False
+    _in_one_block(plan, nest.loop.name, THREADS)
+    return False
 
 
 def _in_one_block(plan: Planner, name: str, threads: int, is_wide: bool = True, axis: str = "threadIdx.x") -> None:
@@ -162,53 +194,79 @@ def _row_length(nest: Nest, rows: Sequence[For]) -> "For | None":
     return best if along < across else None
 
 
-def _with_rows(plan: Planner, nest: Nest, rows: list[For]) -> None:
-    """Independent rows with loops inside. Each row gets a thread, a warp or a block."""
+def _with_rows(plan: Planner, nest: Nest, rows: list[For]) -> bool:
+    """Independent rows with loops inside. Each row gets a thread, a warp or a block, or if they are few, more."""
     along, inner = _row_length(nest, rows), nest.chain[len(rows) :]
     is_one_reduction = (
         not nest.children and all(map(nest.reduces, inner)) and is_box(nest.chain) and not is_scatter(nest)
     )
-    length = volume(inner) if is_one_reduction else extent_of(along) if along else None
-    if along is None or length is None:
-        shared = [loop for loop in _statements(plan, rows[-1].name) if not nest.is_ordered(loop)]
-        is_long = bool(shared) and is_box(rows) and plan.at_least(volume(plan.nest(shared[0].name).chain), _LONG_COLUMN)
-        if is_long and not plan.at_least(volume(rows), _ENOUGH_THREADS, False):
-            is_tall = is_one_reduction and not nest.depth and plan.at_least(volume(inner) - volume(rows) // 2, _TALL)
-            for name in (is_tall and columns_in_pieces(plan, nest, rows)) or [nest.loop.name]:
-                part = plan.nest(name)
-                _warps_share_columns(plan, part, list(takewhile(part.is_independent, part.chain)))
-                plan.done.update(_blocks(part.loop))
-            return None
-        return thread_for_each(plan, nest, rows)
+    if along is None:
+        _with_columns(plan, nest, rows, is_one_reduction)
+        return False
+    length = volume(inner) if is_one_reduction else extent_of(along)
     if len(nest.children) > 1:
-        _swept_rows(plan, nest, rows, along, length)
-    elif plan.at_least(length, _LONG_ROW):
-        is_few = is_one_reduction and not nest.depth and not plan.at_least(volume(rows), _MANY_ROWS)
-        if not (is_few and reduce_in_pieces(plan, nest, rows)):
-            is_long = is_few or not is_one_reduction or plan.at_least(length, _WARP_ROW)
-            _block_for_each(plan, nest, rows, along, _ROW_THREADS if is_long else WARP)
-    elif plan.at_least(length, _SHORT_ROW):
-        _block_for_each(plan, nest, rows, along, WARP)
+        threads = _threads_for_sweeps(plan, nest, length)
+    elif not plan.at_least(length, _LONG_ROW):
+        threads = WARP if plan.at_least(length, _SHORT_ROW) else 1
+    elif not is_one_reduction:
+        threads = _ROW_THREADS
+    elif _are_few(plan, nest, rows, length):
+        if reduce_in_pieces(plan, nest, rows):
+            return False
+        threads = _ROW_THREADS
     else:
+        threads = _ROW_THREADS if plan.at_least(length, _WARP_ROW) else WARP
+    may_be_huge = threads == (MOST_THREADS if len(nest.children) > 1 else _ROW_THREADS)
+    if may_be_huge and len(nest.sites) > 1 and nest.children and _parted(plan, nest, rows, length):
+        return True
+    if threads == 1:
         thread_for_each(plan, nest, rows)
-    return None
+    else:
+        _block_for_each(plan, nest, rows, along, threads)
+    return False
 
 
-def _swept_rows(plan: Planner, nest: Nest, rows: list[For], along: For, length: Poly) -> None:
+def _threads_for_sweeps(plan: Planner, nest: Nest, length: Poly) -> int:
     """Rows that several loops pass over get just enough threads for lowering to keep them in registers."""
 
     def is_within(most: int) -> bool:
         return not plan.at_least(length, most + 1, usually=most < _USUAL_ROW)
 
     found = bisect_left(_ROW_LENGTHS, True, key=is_within)
-    if found == 0:
+    if found in (0, len(_ROW_LENGTHS)):
+        return MOST_THREADS if found else 1
+    cells = min(_BYTES_IN_FLIGHT // min(nest.element_bytes, 4), MOST_CELLS)
+    return min(max(_ROW_LENGTHS[found] // cells, WARP), _ROW_LENGTHS[-1] // MOST_CELLS)
+
+
+def _are_few(plan: Planner, nest: Nest, rows: list[For], length: Poly) -> bool:
+    """Whether a block for each row would leave most of the GPU idle for long."""
+    return not nest.depth and plan.at_least(length - volume(rows) * THREADS, _ROW_LENGTHS[-1], usually=False)
+
+
+def _parted(plan: Planner, nest: Nest, rows: list[For], length: Poly) -> bool:
+    """Give each statement of a few long rows launches of its own."""
+    if _are_few(plan, nest, rows, length):
+        with plan.all_or_nothing():
+            for site in nest.sites:
+                plan.separate(site.block.name, 0)
+            return True
+    return False
+
+
+def _with_columns(plan: Planner, nest: Nest, rows: list[For], is_one_reduction: bool) -> None:
+    """Rows that lie side by side in memory."""
+    shared = [loop for loop in _statements(plan, rows[-1].name) if not nest.is_ordered(loop)]
+    is_worth_sharing = bool(shared) and plan.at_least(volume(plan.nest(shared[0].name).chain), _LONG_COLUMN)
+    if not is_worth_sharing or plan.at_least(volume(rows), _ENOUGH_THREADS, False):
         thread_for_each(plan, nest, rows)
-    elif found == len(_ROW_LENGTHS):
-        _block_for_each(plan, nest, rows, along, MOST_THREADS)
-    else:
-        cells = min(_BYTES_IN_FLIGHT // min(nest.element_bytes, 4), MOST_CELLS)
-        threads = min(max(_ROW_LENGTHS[found] // cells, WARP), _ROW_LENGTHS[-1] // MOST_CELLS)
-        _block_for_each(plan, nest, rows, along, threads)
+        return
+    height = volume(nest.chain[len(rows) :])
+    is_tall = is_one_reduction and not nest.depth and plan.at_least(height - volume(rows) // 2, _TALL)
+    for name in (is_tall and columns_in_pieces(plan, nest, rows)) or [nest.loop.name]:
+        part = plan.nest(name)
+        _warps_share_columns(plan, part, list(takewhile(part.is_independent, part.chain)))
+        plan.done.update(_blocks(part.loop))
 
 
 def _warps_share_columns(plan: Planner, nest: Nest, rows: list[For]) -> None:
