@@ -144,11 +144,31 @@ def test_a_saved_kernel_runs_without_being_compiled_again(target, tmp_path, monk
     np.testing.assert_array_equal(c, a.astype("f4") @ b.astype("f4"))
 
 
-@pytest.mark.gpu
-def test_torch_tensors_are_used_in_place_on_their_stream():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
         pytest.skip("this build of torch has no CUDA")
+    return module
+
+
+@pytest.mark.gpu
+def test_repeated_calls_with_torch_tensors_and_their_capture_in_a_graph(torch):
+    step, total = torch.ones((2, 1000), device="cuda")
+    for _ in range(4):
+        add(total, step, total)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        add(total, step, total)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        add(total, step, total)
+    for _ in range(3):
+        graph.replay()
+    assert total.unique().tolist() == [9]
+
+
+@pytest.mark.gpu
+def test_torch_tensors_are_used_in_place_on_their_stream(torch):
     with torch.cuda.stream(torch.cuda.Stream()):
         a, c = torch.zeros((2, 1 << 26), device="cuda")
         for _ in range(20):
