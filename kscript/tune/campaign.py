@@ -133,9 +133,7 @@ class Campaign:
             if reply and reply.outcome:
                 self._take(reply.machine, orders.get(reply.machine), reply.outcome)
         leader = next(iter(self.contests.values()), None)
-        best = leader and leader.best
-        times = (leader.default_seconds * best.ratio, leader.default_seconds) if leader and best else None
-        self._progress.show(self.elapsed, len(self.trials), times)
+        self._progress.show(self.elapsed, len(self.trials), leader.shortest_times() if leader else None)
 
     def _reply(self, future: Future[Reply | None]) -> Reply | None:
         if error := Error("the executor cancelled a task") if future.cancelled() else future.exception():

@@ -54,6 +54,11 @@ class Contest:
     def best(self) -> Outcome | None:
         return min(self._timed.values(), key=lambda outcome: outcome.ratio, default=None)
 
+    def shortest_times(self) -> tuple[float, float] | None:
+        """Of any schedule, and of the default. On a busy machine they are steadier than the ratio of one trial."""
+        seconds = min((min(outcome.samples[-1]) for outcome in self._timed.values()), default=None)
+        return None if seconds is None else (seconds, self.default_seconds)
+
     def propose(self, limit: float) -> Try | None:
         assert self.default.binary
         known, stored, self._untried = frozenset(self._timed), self._untried, None

@@ -173,3 +173,27 @@ def test_repeated_calls_take_torch_tensors():
     function = ks.function(lambda x: x.reshape(-1).cumsum() - x.max())
     for x in (X.reshape(3, 4), X.reshape(3, 4).T, X.reshape(3, 4).astype(np.float64)) * 3:
         np.testing.assert_array_equal(function(torch.from_numpy(x)), function.py_func(x), strict=True)
+
+
+def test_only_the_methods_that_a_function_can_reach_count_as_captured():
+    class Layer:
+        def __init__(self):
+            self.weights = np.random.default_rng().random((12, 900)).T
+
+        def noise(self):
+            return np.random.default_rng().random()
+
+        @ks.function
+        def plain(self, x):
+            return self.weights @ x
+
+        @ks.function
+        def noisy(self, x):
+            return x + self.noise()
+
+    layer = Layer()
+    trace = Layer.plain.get_concrete_function(layer, X)
+    assert Layer.plain.get_concrete_function(layer, X) is trace
+    layer.weights[-1] = 5
+    np.testing.assert_allclose(layer.plain(X), layer.weights @ X, atol=1e-9)
+    assert len({layer.noisy(X)[0] for _ in range(3)}) == 3

@@ -4,16 +4,18 @@ An array that the function names itself is an input of its graph, which is read 
 compared with a copy. What changes by itself, such as a random generator or a clock, never passes the check.
 """
 
+import ctypes
 import dis
 import io
 import os
 import sys
+from abc import ABC
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from operator import is_
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 
@@ -29,8 +31,17 @@ _RESTLESS = ("numpy.random", "random", "_random", "secrets", "uuid", "time")
 _READERS = (os.getenv, np.load, np.loadtxt, np.genfromtxt, np.fromfile)
 _UNSEEN_READS = frozenset({"globals", "eval", "exec", "open", "input"})
 _LINKS = ("__self__", "__func__", "__wrapped__", "fget", "func", "args", "keywords")
+_CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
+# With these, code can reach a method without naming it.
+_REFLECTIONS = frozenset(
+    {"getattr", "getattr_static", "getmembers", "attrgetter", "methodcaller", "vars", "type", "replace"}
+    | {"__getattribute__", "__dict__", "__class__"}
+)
+_METHODS = (FunctionType, NativeCallable, classmethod, staticmethod)
+_PLAIN_BASES = (object, tuple, ABC, Generic)
 _MISSING = object()
-_FEW_BYTES = 4096  # which are quicker to copy than to compare in place
+_FEW_BYTES = 1 << 15  # which are quicker to copy than to compare in place
+_compare_memory = ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 3)(("memcmp", ctypes.CDLL(None)))
 
 
 def _home(thing: object) -> str:
@@ -69,10 +80,9 @@ def same_contents(value: Any, old: Array) -> bool:
     now = np.asarray(value)
     if now.shape != old.shape or now.dtype != old.dtype:
         return False
-    if now.nbytes < _FEW_BYTES or not now.flags.c_contiguous or now.dtype.kind not in "biuf":
+    if now.nbytes < _FEW_BYTES or not (now.flags.forc and now.strides == old.strides):
         return now.tobytes() == old.tobytes()
-    word = np.dtype(f"u{min(now.itemsize, 8)}")
-    return bool((now.ravel().view(word) == old.ravel().view(word)).all())
+    return not _compare_memory(now.ctypes.data, old.ctypes.data, now.nbytes)
 
 
 class Source:
@@ -104,6 +114,8 @@ class Captures:
         self._seen: dict[tuple[int, bool], object] = {}
         self._names: set[str] = set()
         self._modules: dict[ModuleType, set[str]] = {}
+        self._classes: set[tuple[type, bool]] = set()
+        self._unnamed_methods: list[tuple[str, object]] = []
         while self._pending:
             while self._pending:
                 thing, is_adapted = self._pending.popleft()
@@ -111,6 +123,7 @@ class Captures:
                     self._seen[id(thing), is_adapted] = thing
                     self._visit(thing, is_adapted)
             self._visit_modules()
+            self._visit_named_methods()
 
     def _watch(self, expression: str, value: object, name: str = "", is_adapted: bool = False) -> None:
         """`is_adapted` says that tracing replaces this value, where it is an array or a function."""
@@ -167,8 +180,29 @@ class Captures:
                 elif value is not _MISSING:
                     self._watch(self._entry(vars(module), name), value)
 
+    def _visit_class(self, kind: type) -> None:
+        """A method waits until some code names it, so that random weights in `__init__` cost no new traces."""
+        is_plain = all(base in _PLAIN_BASES or not is_library(base) for base in kind.__mro__)
+        for base in (base for base in kind.__mro__ if not is_library(base) and (base, is_plain) not in self._classes):
+            self._classes.add((base, is_plain))
+            self._check(_same_items, vars(base).values(), tuple(vars(base).values()))
+            for name, value in vars(base).items():
+                is_implicit = name.startswith("__") and name not in _CONSTRUCTORS
+                if is_plain and not is_implicit and isinstance(value, _METHODS):
+                    self._unnamed_methods.append((name, value))
+                else:
+                    self._pending.append((value, False))
+
+    def _visit_named_methods(self) -> None:
+        takes_any = not _REFLECTIONS.isdisjoint(self._names)
+        self._pending += ((method, False) for name, method in self._unnamed_methods if takes_any or name in self._names)
+        self._unnamed_methods = [each for each in self._unnamed_methods if not takes_any and each[0] not in self._names]
+
+    def _check(self, test: Callable[[Any, Any], bool], now: object, old: object) -> None:
+        self.checks.append("{}({}, {})".format(*map(self.source.name, (test, now, old))))
+
     def _visit_items(self, items: Any) -> None:
-        self.checks.append("{}({}, {})".format(*map(self.source.name, (_same_items, items, tuple(items)))))
+        self._check(_same_items, items, tuple(items))
         self._pending += ((item, False) for item in items if isinstance(item, str) or not isinstance(item, IMMUTABLE))
 
     def _visit(self, thing: Any, is_adapted: bool) -> None:
@@ -189,16 +223,15 @@ class Captures:
         elif isinstance(thing, ModuleType):
             self._modules.setdefault(thing, set())
         elif isinstance(thing, type):
-            for kind in thing.__mro__:
-                if not is_library(kind):
-                    self._visit_items(vars(kind).values())
+            self._names |= _CONSTRUCTORS if not is_library(thing) else set()
+            self._visit_class(thing)
         else:
             self._visit_object(thing)
 
     def _visit_object(self, thing: Any) -> None:
         is_numbers = hasattr(type(thing), "__array__") or hasattr(type(thing), "tobytes") or type(thing) is bytearray
         if is_numbers and getattr(thing, "dtype", None) != np.dtype(object):
-            self.checks.append("{}({}, {})".format(*map(self.source.name, (same_contents, thing, np.array(thing)))))
+            self._check(same_contents, thing, np.array(thing))
             return
         if isinstance(thing, (tuple, frozenset)):
             self._pending += ((item, False) for item in thing)
@@ -210,7 +243,8 @@ class Captures:
         elif isinstance(thing, np.ndarray):
             self.checks.append("False")
         if not is_library(thing) or not callable(thing):
-            self._pending += ((each, False) for each in (type(thing), getattr(thing, "__dict__", None)))
+            self._visit_class(type(thing))
+            self._pending.append((getattr(thing, "__dict__", None), False))
         for kind in type(thing).__mro__:
             for name, member in vars(kind).items():
                 if name in _LINKS and is_library(kind):
