@@ -37,8 +37,24 @@ def expression(a, b):
     return a * b - 4.1 * a > 2.5 * b
 
 
+def ordered(a):
+    return np.sort(a)
+
+
+def median(a):
+    return np.median(a)
+
+
+def running(a):
+    return np.cumsum(a)
+
+
 def masked(a):
     return a[a > 0]
+
+
+def corner(a, place):
+    return a[place]
 
 
 def gather(x, indices, out):
@@ -126,9 +142,12 @@ def main():
         compare(table, f"filter 1e6 into a list, keeping {share}", ours, theirs, values)
     compare(table, "later call: filter 4 into a list", ours, theirs, a[:4])
     compare(table, "later call: mask on 4", ks.kernel(masked), numba.njit(masked), a[:4])
+    for label, function in (("sort", ordered), ("median", median), ("cumsum", running), ("mask", masked)):
+        compare(table, f"{label} of 1e5", ks.kernel(function), numba.njit(function), a[:100_000])
     ours, theirs = ks.kernel(counts[0]), numba.njit(counts[1])
     for distinct in (1000, 100_000, 1 << 40):
         compare(table, f"count 1e6 keys below {distinct:.0e}", ours, theirs, rng.integers(distinct, size=MILLION))
+    compare(table, "later call: with a tuple", ks.kernel(corner), numba.njit(corner), a[:4].reshape(2, 2), (1, 0))
     compare(table, "later call: sum of 4", ks.kernel(total), numba.njit(total), integers[:4])
     compare(table, "later call: array expression on 4", ks.kernel(expression), numba.njit(expression), a[:4], b[:4])
 

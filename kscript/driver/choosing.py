@@ -22,7 +22,9 @@ def _class_tells_type(value: object) -> bool:
         return value.dtype.isnative and value.dtype.name in DTYPES
     if describing_function(type(value)):
         return True
-    return isinstance(value, (int, float, np.generic)) or (isinstance(value, Container) and value.declared is not None)
+    if isinstance(value, Container):
+        return value.declared is not None
+    return value is None or isinstance(value, (int, float, np.generic))
 
 
 class Choosing(NativeCallable):
@@ -30,10 +32,10 @@ class Choosing(NativeCallable):
 
     def _remember(self, args: Sequence[Any], kwargs: Mapping[str, Any], callee: Callable[..., Any]) -> None:
         """Have the native entry send later calls with arguments of these types to `callee`, if it can tell them."""
-        from kscript_cpu.selector import Selector
-
         values = (*args, *kwargs.values())
         if all(map(_class_tells_type, values)):
+            from kscript_cpu.selector import Selector
+
             with deep_recursion():
                 self._selector = self._selector or Selector(self)
                 self._selector.add(values, tuple(kwargs), callee)

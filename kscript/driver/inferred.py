@@ -6,6 +6,7 @@ import ast
 import functools
 import inspect
 import pickle
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from kscript.driver.choosing import Choosing
 from kscript.driver.kernel import Kernel, from_source
-from kscript.driver.spreading import Constant, is_special, leaves, typed_source
+from kscript.driver.spreading import Constant, add_leaves, is_special, typed_source
 from kscript.errors import KernelError
 from kscript.ir.dtypes import DTYPES
 from kscript.script.annotations import Buffer, ElementType
@@ -76,8 +77,47 @@ def _broadcasts(typed: Kernel, arguments: Mapping[str, Any]) -> bool:
     )
 
 
+def _fingerprint(value: Any) -> object:
+    """Quick to take, and the same only for values that lead to one typed kernel."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.dtype, _lengths_of_one(value) if 1 in value.shape else value.ndim
+    if kind is int or kind is float:
+        return kind
+    if isinstance(value, tuple):
+        return tuple, *map(_fingerprint, value)
+    if isinstance(value, (list, dict)):
+        return kind, frozenset(map(type, value)), isinstance(value, dict) and frozenset(map(type, value.values()))
+    if kind is str:
+        return kind, value
+    described = _describe("", value)
+    return kind, described, isinstance(described, Buffer) and _lengths_of_one(value)
+
+
 @native_calls
-class InferredKernel(Choosing, Kernel):
+class _ByTypes(Choosing):
+    """Calls that the native entry cannot tell apart, such as those with tuples, are looked up in Python."""
+
+    def _callee(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _callees(self) -> dict[object, Callable[..., Any]]:
+        return {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            key = *kwargs, _fingerprint((*args, *kwargs.values()))
+        except TypeError:  # which the callee explains, by the parameter's name
+            return self._callee(args, kwargs)(*args, **kwargs)
+        if (callee := self._callees.get(key)) is None:
+            callee = self._callees[key] = self._callee(args, kwargs)
+            self._remember(args, kwargs, callee)
+        return callee(*args, **kwargs)
+
+
+@native_calls
+class InferredKernel(_ByTypes, Kernel):
     """Holds one typed kernel for each of its `signatures`."""
 
     source: Source
@@ -140,18 +180,23 @@ class InferredKernel(Choosing, Kernel):
         arguments, signature = self._bind(args, kwargs)
         typed = self._kernel_for(arguments, signature)
         callee, kinds = pick(typed), dict(zip(self.source.untyped, signature, strict=True))
-        if not any(is_special(kinds.get(name)) for name in (*list(arguments)[: len(args)], *kwargs)):
+        given = {*list(arguments)[: len(args)], *kwargs}
+        if not any(is_special(kinds.get(name)) for name in given):
             return callee
+        names, defaults = list(arguments), {name: x for name, x in arguments.items() if name not in given}
+        parameters = [sys.intern(parameter.name) for parameter in typed.interface.parameters]
 
         def spread(*args: Any, **kwargs: Any) -> Any:
-            values = [leaf for name, x in self._bind(args, kwargs)[0].items() for leaf in leaves(kinds.get(name), x)]
-            return callee(**{param.name: x for param, x in zip(typed.interface.parameters, values, strict=False)})
+            kwargs.update(zip(names, args, strict=False), **defaults)
+            values: list[Any] = []
+            for name in names:
+                add_leaves(kinds.get(name), kwargs[name], values)
+            return callee(**dict(zip(parameters, values, strict=False)))
 
         return spread
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._remember(args, kwargs, callee := self.serving(args, kwargs, lambda typed: typed))
-        return callee(*args, **kwargs)
+    def _callee(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+        return self.serving(args, kwargs, lambda typed: typed)
 
     def _kernel_for(self, arguments: Mapping[str, Any], signature: Signature) -> Kernel:
         values = [arguments[name] for name in self.source.untyped]
@@ -212,14 +257,13 @@ def _unpickle(data: bytes) -> InferredKernel:
 
 
 @native_calls
-class _Built(Choosing):
+class _Built(_ByTypes):
     def __init__(self, kernel: InferredKernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
         self._built: dict[int, Callable[..., Any]] = {}
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        self._remember(args, kwargs, callee := self.kernel.serving(args, kwargs, self._build))
-        return callee(*args, **kwargs)
+    def _callee(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
+        return self.kernel.serving(args, kwargs, self._build)
 
     def _build(self, typed: Kernel) -> Callable[..., Any]:
         from kscript.driver.build import build

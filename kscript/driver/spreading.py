@@ -31,13 +31,13 @@ def is_special(kind: object) -> bool:
     return isinstance(kind, (Constant, tuple))
 
 
-def leaves(kind: object, value: Any) -> Iterator[Any]:
-    """What a typed kernel gets of an argument."""
+def add_leaves(kind: object, value: Any, leaves: list[Any]) -> None:
+    """Add what a typed kernel gets of an argument."""
     if isinstance(kind, tuple):
         for part, item in zip(kind, value, strict=True):
-            yield from leaves(part, item)
+            add_leaves(part, item, leaves)
     elif not isinstance(kind, Constant):
-        yield value
+        leaves.append(value)
 
 
 class _Spreader:

@@ -21,7 +21,6 @@ Words = np.ndarray[Any, np.dtype[np.int64]]
 _WORD, _REAL = struct.Struct("q"), struct.Struct("d")
 _WORD_TYPE, _REAL_TYPE = np.dtype(np.int64), np.dtype(np.float64)
 _Words = ctypes.c_int64 * (1 << 56)  # one type for every length, since making a type is slow
-_PYTHON_TYPES = {bool: BOOL, int: INT64, float: FLOAT64}
 
 
 @functools.cache
@@ -62,14 +61,19 @@ def cell(address: int) -> ctypes.c_int64:
     return ctypes.c_int64.from_address(address)
 
 
+@functools.lru_cache(64)
+def _type_of_class(kind: type) -> DType | None:
+    if issubclass(kind, np.generic) and (name := np.dtype(kind).name) in DTYPES:
+        return DTYPES[name]
+    if not issubclass(kind, numbers.Real):
+        return None
+    return BOOL if issubclass(kind, bool) else INT64 if issubclass(kind, numbers.Integral) else FLOAT64
+
+
 def type_of(value: object) -> DType:
-    if dtype := _PYTHON_TYPES.get(type(value)):
-        return dtype
-    if isinstance(value, np.generic) and value.dtype.name in DTYPES:
-        return DTYPES[value.dtype.name]
-    if not isinstance(value, numbers.Real):
+    if (dtype := _type_of_class(type(value))) is None:  # type: ignore[arg-type]
         raise TypeError(f"ks.List and ks.Dict hold numbers, not {value!r}")
-    return BOOL if isinstance(value, bool) else INT64 if isinstance(value, numbers.Integral) else FLOAT64
+    return dtype
 
 
 def _check_kind(given: DType, dtype: DType, shown: object) -> None:
@@ -101,6 +105,8 @@ def from_word(word: int, dtype: DType) -> Any:
 
 
 def to_words(values: np.ndarray[Any, Any], dtype: DType) -> Words:
+    if values.dtype == dtype.numpy and dtype.bits == 64:
+        return values.view(_WORD_TYPE)
     _check_kind(as_dtype(values.dtype), dtype, "array")
     if dtype.is_float:
         with np.errstate(over="ignore"):

@@ -2,7 +2,27 @@
 
 Outside the loops that are bound to threads it runs on the host. A launch is a perfect nest of such loops around
 the code that every thread runs. There, buffers have constant sizes, a vectorized loop is one aligned copy, and an
-`Effect` is one of `EFFECTS`.
+`Effect` is one of these, each with its cells and, after the semicolon, its values:
+
+- barrier
+- seldom, which does nothing but keep the branch that it is in from becoming selects
+- shuffle: result; value, lane to XOR with
+- pack: word; two float32 values, a value of the 16-bit type that they are rounded to
+- quick_exp2: result, within 2 ULP unless it is subnormal; float32 value
+- copy_async: shared destination, global source; bytes, whether to read rather than fill with zeros
+- commit_copies
+- wait_copies: no cell; how many groups may be pending
+- load_matrices: 4 registers, this thread's row in shared memory; whether to transpose
+- mma: 4 sums, 4 registers of the left factor, 2 of the right; a value of the factors' type
+- wgmma: sums, left tile or 4 registers, right tile; columns, whether to add, each tile's transposition and panel
+- begin_products: the registers that the products read
+- commit_products
+- wait_products: all the sums; how many groups may be pending
+- fence_proxy
+- init_barrier: memory barrier
+- expect_bytes: memory barrier; bytes
+- wait_barrier: memory barrier; parity of the phase
+- copy_tensor: shared destination, memory barrier, global array; its shape, the box's shape, the box's corner
 """
 
 from dataclasses import dataclass
@@ -35,29 +55,6 @@ BLOCK_AXES = ("blockIdx.x", "blockIdx.y", "blockIdx.z")
 THREAD_AXES = ("threadIdx.x", "threadIdx.y", "threadIdx.z")
 VIRTUAL_AXES = ("vthread.x", "vthread.y", "vthread.z")
 AXIS_LIMITS = dict(zip((*BLOCK_AXES, *THREAD_AXES), ((1 << 31) - 1, 65535, 65535, 1024, 1024, 64), strict=True))
-
-# Each with its cells, and after the semicolon its values.
-EFFECTS = {
-    "barrier": "",
-    "seldom": "",  # does nothing, but keeps the branch that it is in from becoming selects
-    "shuffle": "result; value, lane to XOR with",
-    "pack": "word; two float32 values, a value of the 16-bit type that they are rounded to",
-    "quick_exp2": "result, within 2 ULP unless it is subnormal; float32 value",
-    "copy_async": "shared destination, global source; bytes, whether to read rather than fill with zeros",
-    "commit_copies": "",
-    "wait_copies": "; how many groups may be pending",
-    "load_matrices": "4 registers, this thread's row in shared memory; whether to transpose",
-    "mma": "4 sums, 4 registers of the left factor, 2 of the right; a value of the factors' type",
-    "wgmma": "sums, left tile or 4 registers, right tile; columns, whether to add, each tile's transposition and panel",
-    "begin_products": "the registers that the products read",
-    "commit_products": "",
-    "wait_products": "all the sums; how many groups may be pending",
-    "fence_proxy": "",
-    "init_barrier": "memory barrier",
-    "expect_bytes": "memory barrier; bytes",
-    "wait_barrier": "memory barrier; parity of the phase",
-    "copy_tensor": "shared destination, memory barrier, global array; its shape, the box's shape, the box's corner",
-}
 
 
 @dataclass(frozen=True, slots=True)

@@ -290,7 +290,7 @@ class Let:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Effect:
-    """Lowered GPU code only: an instruction from `effects`, which reads or writes memory from each of `cells` on."""
+    """Lowered GPU code only: an instruction from `launches`, which reads or writes memory from each of `cells` on."""
 
     name: str
     cells: tuple[Load, ...] = ()

@@ -122,6 +122,15 @@ def test_none_strings_and_functions_are_constants_of_the_signature():
     assert reduced.specialize(x, None)(x, scale=3) == 12
 
 
+def test_lists_and_tuples_of_other_types_get_other_kernels():
+    kernel = parse("def f(items, pair):\n    return items[0] + pair[1]")
+    for _ in range(2):
+        assert_same(kernel([1], (0, 2)), np.int64(3))
+        assert_same(kernel([1, 0.5], (0, 2)), np.float64(3))
+        assert_same(kernel([np.int8(1)], (0, 2)), np.int8(3))
+        assert_same(kernel([1], (None, 0.5)), np.float64(1.5))
+
+
 def test_tuples_are_spread():
     @ks.kernel
     def window(corner, arrays, shape=(1, 2)):

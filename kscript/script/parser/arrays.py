@@ -6,7 +6,7 @@ An elementwise result stays a formula until it is stored, so a whole expression 
 import ast
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from kscript import ops, te
 from kscript.arith.convert import to_condition, to_expr, to_poly
@@ -27,6 +27,8 @@ from kscript.script.parser.values import Array, Computed, Container, as_number, 
 from kscript.te.function import stages_for
 from kscript.te.loops import stage_loops
 from kscript.te.tensor import Stage
+
+_Result = TypeVar("_Result")
 
 
 def require_equal(context: Context, span: Span, left: Poly, right: Poly, problem: str) -> None:
@@ -59,7 +61,7 @@ class _Checker(Judge):
         return False
 
 
-def checked(context: Context, span: Span, operator: Callable[..., ops.Array], *args: Any, **options: Any) -> ops.Array:
+def checked(context: Context, span: Span, operator: Callable[..., _Result], *args: Any, **options: Any) -> _Result:
     """Apply an operator. What it needs of symbolic sizes is checked as the kernel runs."""
     try:
         with judged_by(_Checker(context, span)):
