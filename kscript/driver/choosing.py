@@ -1,9 +1,7 @@
 """Callables that look at their arguments in Python once for each mix of types."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +10,7 @@ from kscript.ir.limits import deep_recursion
 from kscript.runtime.dlpack import describing_function
 from kscript.script.containers import Container
 from kscript_cpu.callable import NativeCallable
-
-if TYPE_CHECKING:
-    from kscript_cpu.selector import Selector
+from kscript_cpu.selector import Selector, is_constant
 
 
 def _class_tells_type(value: object) -> bool:
@@ -24,7 +20,9 @@ def _class_tells_type(value: object) -> bool:
         return True
     if isinstance(value, Container):
         return value.declared is not None
-    return value is None or isinstance(value, (int, float, np.generic))
+    if isinstance(value, tuple):
+        return all(map(_class_tells_type, value))
+    return is_constant(value) or isinstance(value, (int, float, np.generic))
 
 
 class Choosing(NativeCallable):
@@ -34,8 +32,6 @@ class Choosing(NativeCallable):
         """Have the native entry send later calls with arguments of these types to `callee`, if it can tell them."""
         values = (*args, *kwargs.values())
         if all(map(_class_tells_type, values)):
-            from kscript_cpu.selector import Selector
-
             with deep_recursion():
                 self._selector = self._selector or Selector(self)
                 self._selector.add(values, tuple(kwargs), callee)

@@ -14,7 +14,7 @@ import numpy as np
 
 from kscript.driver.choosing import Choosing
 from kscript.driver.kernel import Kernel, from_source
-from kscript.driver.spreading import Constant, add_leaves, is_special, typed_source
+from kscript.driver.spreading import Constant, is_special, leaves, typed_source
 from kscript.errors import KernelError
 from kscript.ir.dtypes import DTYPES
 from kscript.script.annotations import Buffer, ElementType
@@ -22,6 +22,7 @@ from kscript.script.containers import Container
 from kscript.script.source import Source
 from kscript.target import Target
 from kscript_cpu.callable import native_calls
+from kscript_cpu.selector import Spread, is_constant
 
 Signature = tuple[object, ...]
 Picker = Callable[[Kernel], Callable[..., Any]]
@@ -31,7 +32,7 @@ def _describe(name: str, value: Any) -> object:
     """The annotation that suits a value."""
     if isinstance(value, tuple):
         return tuple(_describe(f"{name}[{n}]", item) for n, item in enumerate(value))
-    if value is None or isinstance(value, (str, np.dtype)) or callable(value):
+    if is_constant(value):
         return Constant(value)
     if isinstance(value, (list, dict)):
         from kscript.driver.containers import Dict, List
@@ -96,7 +97,7 @@ def _fingerprint(value: Any) -> object:
 
 @native_calls
 class _ByTypes(Choosing):
-    """Calls that the native entry cannot tell apart, such as those with tuples, are looked up in Python."""
+    """Calls that the native entry cannot tell apart, such as those with plain lists, are looked up in Python."""
 
     def _callee(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
         raise NotImplementedError
@@ -184,16 +185,12 @@ class InferredKernel(_ByTypes, Kernel):
         if not any(is_special(kinds.get(name)) for name in given):
             return callee
         names, defaults = list(arguments), {name: x for name, x in arguments.items() if name not in given}
-        parameters = [sys.intern(parameter.name) for parameter in typed.interface.parameters]
 
-        def spread(*args: Any, **kwargs: Any) -> Any:
-            kwargs.update(zip(names, args, strict=False), **defaults)
-            values: list[Any] = []
-            for name in names:
-                add_leaves(kinds.get(name), kwargs[name], values)
-            return callee(**dict(zip(parameters, values, strict=False)))
+        def values(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+            named = {**dict(zip(names, args, strict=False)), **defaults, **kwargs}
+            return [leaf for name in names for leaf in leaves(kinds.get(name), named[name])]
 
-        return spread
+        return Spread(callee, values, tuple(sys.intern(x.name) for x in typed.interface.parameters if x.keyword_only))
 
     def _callee(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[..., Any]:
         return self.serving(args, kwargs, lambda typed: typed)

@@ -31,13 +31,13 @@ def is_special(kind: object) -> bool:
     return isinstance(kind, (Constant, tuple))
 
 
-def add_leaves(kind: object, value: Any, leaves: list[Any]) -> None:
-    """Add what a typed kernel gets of an argument."""
+def leaves(kind: object, value: Any) -> Iterator[Any]:
+    """What a typed kernel gets of an argument."""
     if isinstance(kind, tuple):
         for part, item in zip(kind, value, strict=True):
-            add_leaves(part, item, leaves)
+            yield from leaves(part, item)
     elif not isinstance(kind, Constant):
-        leaves.append(value)
+        yield value
 
 
 class _Spreader:

@@ -131,6 +131,18 @@ def test_lists_and_tuples_of_other_types_get_other_kernels():
         assert_same(kernel([1], (None, 0.5)), np.float64(1.5))
 
 
+def test_later_calls_spread_nested_tuples_keywords_and_defaults():
+    kernel = parse("""
+        def f(x, nested, step=10, *, how="add", last=(1,)):
+            return x, nested[1][0], step, how == "add", last[-1]
+    """)
+    for n in range(3):
+        assert kernel(n, (None, (n + 1, "a"))) == (n, n + 1, 10, True, 1)
+        assert kernel(n, ((), (0.5,)), last=(7, n), how="sub") == (n, 0.5, 10, False, n)
+        assert kernel(nested=((), (n,)), x=2.5, step=n, how="add", last=(n,)) == (2.5, n, n, True, n)
+        assert kernel(nested=((), (n,)), x=2.5, step=n, how="a" + "d" * n, last=(n,))[3] == (n == 2)
+
+
 def test_tuples_are_spread():
     @ks.kernel
     def window(corner, arrays, shape=(1, 2)):
