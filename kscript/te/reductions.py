@@ -1,5 +1,6 @@
 """Reductions. Each is a formula like any other, so it may be scaled, added to or reduced again."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -162,18 +163,21 @@ def least(expr: Operand, axis: Axes) -> tuple[Formula, Formula]:
     return _best("least", expr, axis)
 
 
-def _first_nan_or(index: Formula, expr: Operand, axis: Axes) -> Formula:
+def _place_of(reducer: Literal["greatest", "least"], expr: Operand, axis: Axes) -> Formula:
+    """NaN counts as the best infinity. Only if that wins does a second pass have to tell the two apart."""
     if not const(expr).dtype.is_float:
-        return index
-    first_nan = min(if_then_else(call("isnan", expr), _positions(axis)[1], INT64.highest), axis)
-    return if_then_else(first_nan < INT64.highest, first_nan, index)
+        return _best(reducer, expr, axis)[1]
+    is_nan, infinity = call("isnan", expr), math.inf if reducer == "greatest" else -math.inf
+    value, index = _best(reducer, if_then_else(is_nan, infinity, expr), axis)
+    first_nan = min(if_then_else(is_nan, _positions(axis)[1], INT64.highest), axis)
+    return if_then_else(value != infinity, index, if_then_else(first_nan < INT64.highest, first_nan, index))
 
 
 def argmax(expr: Operand, axis: Axes) -> Formula:
     """As `np.argmax`: the first index of the largest value, or of the first NaN."""
-    return _first_nan_or(greatest(expr, axis)[1], expr, axis)
+    return _place_of("greatest", expr, axis)
 
 
 def argmin(expr: Operand, axis: Axes) -> Formula:
     """As `np.argmin`: the first index of the smallest value, or of the first NaN."""
-    return _first_nan_or(least(expr, axis)[1], expr, axis)
+    return _place_of("least", expr, axis)
