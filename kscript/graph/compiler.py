@@ -11,7 +11,7 @@ from kscript.driver.workers import prepared
 from kscript.graph.graph import Graph
 from kscript.graph.kernels import FusedKernel, shared
 from kscript.graph.model import Model, Port, Progress
-from kscript.graph.nodes import Constant, Node, constant, ordered, with_inputs
+from kscript.graph.nodes import Constant, Node, constant, substituted
 from kscript.graph.plan import Launch, Operand, Plan, Spec, arena_offsets, as_bytes, digest_of, place_constants
 from kscript.graph.steps import Call, bind_shapes, memory_of, plan_steps, with_copies
 from kscript.ir.evaluate import evaluate
@@ -27,11 +27,9 @@ def _spec(node: Node, shape: Iterable[Any] | None = None) -> Spec:
 
 def _with_known_values(graph: Graph) -> Graph:
     """Pinned inputs become constants. The captured ones, which are all pinned, are inputs no longer."""
-    new: dict[Node, Node] = {graph.inputs[at]: constant(value) for at, value in graph.pins.items()}
-    for node in ordered(graph.outputs):
-        new.setdefault(node, with_inputs(node, map(new.__getitem__, node.inputs)))
+    outputs = substituted(graph.outputs, {graph.inputs[at]: constant(value) for at, value in graph.pins.items()})
     inputs = tuple(node for node in graph.inputs if node.captured is None)
-    return replace(graph, inputs=inputs, outputs=tuple(map(new.__getitem__, graph.outputs)), traced=())
+    return replace(graph, inputs=inputs, outputs=tuple(outputs), traced=())
 
 
 def _label(step: FusedKernel | Call) -> str:

@@ -178,10 +178,8 @@ def _shuffled_channels(node: Operation) -> Node | None:
     if not turned or not split or not _is_channel_last(source := split.inputs[0]) or source.shape != node.shape:
         return None
     batch, _, *space = node.shape
-    if turned.attributes["axes"] != (0, 2, 1, *range(3, node.ndim + 1)) or (split.shape[0], *split.shape[3:]) != (
-        batch,
-        *space,
-    ):
+    swaps_groups = turned.attributes["axes"] == (0, 2, 1, *range(3, node.ndim + 1))
+    if not swaps_groups or (split.shape[0], *split.shape[3:]) != (batch, *space):
         return None
     groups = apply(ops.reshape, source.inputs[0], shape=(batch, *space, *split.shape[1:3]))
     swapped = apply(ops.transpose, groups, axes=(*range(node.ndim - 1), node.ndim, node.ndim - 1))
@@ -194,6 +192,8 @@ def _before_cut(node: Operation, _: Uses) -> Node:
     if node.operator.kind is not Kind.ELEMENTWISE or not cuts or not all(_is_cut(x, node.shape) for x in cuts):
         return node
     (width, *others), count = {int(x.inputs[0].shape[-1]) for x in cuts}, int(node.shape[-1])
+    if others:
+        return node
 
     def whole(x: Node) -> Node:
         if not isinstance(x, Constant):
@@ -201,8 +201,6 @@ def _before_cut(node: Operation, _: Uses) -> Node:
         is_along = x.ndim and x.shape[-1] > 1
         return constant(np.pad(x.value, [(0, 0)] * (x.ndim - 1) + [(0, width - count)], "edge")) if is_along else x
 
-    if others:
-        return node
     return _first_outputs(apply(node.operator, *map(whole, node.inputs), label=node.label, **node.attributes), count)
 
 

@@ -1,6 +1,6 @@
 """The values of a graph. Each is immutable, names the values that it is made from, and compares by identity."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -106,6 +106,15 @@ def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: Fals
         elif node not in done:
             pending += [(node, True), *((each, False) for each in reversed(node.inputs))]
     return list(done)
+
+
+def substituted(outputs: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """`outputs`, made from other values of the same shapes and types."""
+    new = dict(replacements)
+    for node in ordered(outputs, replacements.__contains__):
+        if node not in new:
+            new[node] = with_inputs(node, map(new.__getitem__, node.inputs))
+    return [new[output] for output in outputs]
 
 
 def map_sizes(thing: Any, change: Callable[[Size], Any]) -> Any:

@@ -18,6 +18,7 @@ from kscript.graph.nodes import (
     exact,
     made_by,
     ordered,
+    substituted,
     with_inputs,
 )
 from kscript.graph.stepwise import evaluate
@@ -104,11 +105,7 @@ def fold_constants(outputs: Sequence[Node]) -> list[Node]:
     folded = [node for node in ordered(outputs, worthwhile.__contains__) if node in worthwhile]
     if not folded:
         return list(outputs)
-    new: dict[Node, Node] = dict(zip(folded, map(constant, evaluate(folded, {})), strict=True))
-    for node in ordered(outputs, worthwhile.__contains__):
-        if node not in new:
-            new[node] = with_inputs(node, map(new.__getitem__, node.inputs))
-    return [new[output] for output in outputs]
+    return substituted(outputs, dict(zip(folded, map(constant, evaluate(folded, {})), strict=True)))
 
 
 def padding_into_conv(node: Operation, _: Uses) -> Node:
@@ -154,12 +151,9 @@ def joined_shifts(node: Operation, uses: Uses) -> Node:
     if node.operator is not _ADD or node.inputs[0] is node.inputs[1]:
         return node
     left, right = (_with_channel_constant(side, _ADD) if uses[side] == 1 else None for side in node.inputs)
-    if (
-        left is None
-        or right is None
-        or exact(left[0].shape) != exact(right[0].shape)
-        or left[0].dtype is not right[0].dtype
-    ):
+    if left is None or right is None:
+        return node
+    if exact(left[0].shape) != exact(right[0].shape) or left[0].dtype is not right[0].dtype:
         return node
     return with_inputs(node, (apply(_ADD, left[0], constant(left[1] + right[1])), right[0]))
 

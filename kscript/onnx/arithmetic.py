@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import kscript as ks
-from kscript.graph.tracing.shapes import full
+from kscript.graph.tracing.shapes import full, on_axis
 from kscript.ir.scalars import as_dtype
 from kscript.onnx import loops
 from kscript.onnx.operators import (
@@ -22,7 +22,6 @@ from kscript.onnx.operators import (
     fixed,
     integers,
     is_float,
-    on_axis,
     widened,
 )
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from kscript import ops
 from kscript.graph.tracing import traced
-from kscript.graph.tracing.shapes import arange
+from kscript.graph.tracing.shapes import arange, on_axis
 from kscript.ir.scalars import as_dtype
-from kscript.onnx.operators import UnsupportedError, Value, along, computes, defines, element_type, on_axis
+from kscript.onnx.operators import UnsupportedError, Value, along, computes, defines, element_type
 
 Integers: TypeAlias = Sequence[int] | None
 Pads: TypeAlias = tuple[tuple[int, int], ...]

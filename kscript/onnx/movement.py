@@ -8,7 +8,7 @@ import numpy as np
 
 from kscript import ops
 from kscript.graph.tracing import Tracer, lift, traced
-from kscript.graph.tracing.shapes import arange
+from kscript.graph.tracing.shapes import arange, on_axis
 from kscript.onnx.operators import (
     OPERATORS,
     UnsupportedError,
@@ -18,7 +18,6 @@ from kscript.onnx.operators import (
     element_type,
     fixed,
     integers,
-    on_axis,
 )
 
 OPERATORS.update(

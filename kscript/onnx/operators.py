@@ -83,7 +83,3 @@ def integers(value: Value | Iterable[int]) -> tuple[int, ...]:
 def along(value: Value, axis: int, rank: int) -> Value:
     """A vector, shaped to broadcast along one axis of an array of this rank."""
     return value.reshape([value.size if n == axis % rank else 1 for n in range(rank)])
-
-
-def on_axis(x: Value, axis: int, part: Any) -> Value:
-    return x[(*[slice(None)] * (axis % x.ndim), part)]

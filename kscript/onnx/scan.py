@@ -5,7 +5,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from kscript.onnx.operators import UnsupportedError, Value, fixed, on_axis
+from kscript.graph.tracing.shapes import on_axis
+from kscript.onnx.operators import UnsupportedError, Value, fixed
 
 _Body: TypeAlias = Callable[[Sequence[Value]], Sequence[Value]]
 

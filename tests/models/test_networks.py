@@ -1,5 +1,6 @@
 """Whole networks give onnxruntime's results, and the passes do to them what they should."""
 
+import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import kscript as ks
+from kscript.driver import workers
 from models import random_networks
 from models.networks import assert_matches, classifier, network, reference
 
@@ -101,6 +103,25 @@ def test_equal_layers_share_a_kernel_and_the_arena_is_reused(rng):
     model = network(f"(float[100, 64] x0) => (x6) {{ {layers} }}", **{f"w{n}": (64, 64) for n in range(6)})
     (plan,) = run_both(model, rng).plans
     assert (len(plan.launches), len(plan.kernels), plan.arena_bytes) == (6, 1, 2 * 100 * 64 * 4)
+
+
+def test_a_bias_joins_a_product_whose_panels_are_padded(rng):
+    text = "(float[9, 70] x) => (z) { p = MatMul(x, w)  s = Add(p, b)  y = Relu(s)  z = MatMul(y, v) }"
+    (plan,) = run_both(network(text, w=(70, 125), b=(125,), v=(125, 3)), rng).plans
+    assert len(plan.launches) == 2
+
+
+def test_workers_compile_many_kernels_and_the_caller_does_if_they_fail(rng, monkeypatch):
+    def chain(rows):
+        return network(f"(float[{rows}, 3] x) => (z) {{ y = Softsign(x)  z = MatMul(y, w) }}", w=(3, 5))
+
+    monkeypatch.setattr(workers, "_KERNELS_PER_WORKER", 1)
+    monkeypatch.setattr(workers, "get_num_threads", lambda: 2)
+    with monkeypatch.context() as patch:
+        patch.delattr(ks.Compiled, "generate")
+        run_both(chain(2), rng)
+    monkeypatch.setattr("sys.executable", shutil.which("false"))
+    run_both(chain(3), rng)
 
 
 def test_opset_7_with_its_attributes_and_a_norm_before_each_convolution(rng):

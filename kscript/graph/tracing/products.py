@@ -59,18 +59,17 @@ def _contract(terms: list[tuple[str, Tracer]], output: str) -> Tracer:
     return terms[0][1].view(lambda _: result.node) if is_view else result
 
 
+def _letters(axes: Sequence[Any]) -> str:
+    """Subscripts for axes that are given by number."""
+    return "".join("..." if axis is ... else string.ascii_letters.swapcase()[axis] for axis in axes)
+
+
 @implements(np.einsum)
 def _einsum(subscripts: Any, *operands: Any, optimize: Any = False, dtype: Any = None) -> Any:
     if not isinstance(subscripts, str):
         given = (subscripts, *operands)
-        labels = ["".join("..." if n is ... else string.ascii_letters.swapcase()[n] for n in x) for x in given[1::2]]
-        last = given[-1] if len(given) % 2 else None
-        output = (
-            ""
-            if last is None
-            else "->" + "".join("..." if n is ... else string.ascii_letters.swapcase()[n] for n in last)
-        )
-        subscripts, operands = ",".join(labels) + output, given[: 2 * len(labels) : 2]
+        arrow = f"->{_letters(given[-1])}" if len(given) % 2 else ""
+        subscripts, operands = ",".join(map(_letters, given[1::2])) + arrow, given[:-1:2]
     common = dtype or np.result_type(*map(lift, operands))
     arrays = [lift(operand).astype(common, copy=False) for operand in operands]
     inputs, output = _explicit(subscripts, [x.ndim for x in arrays])

@@ -26,8 +26,8 @@ def _loose_view(x: Tracer, operator: ops.Operator, **attributes: Any) -> Tracer:
     return x.view(lambda base: current().apply(operator, base, **attributes))
 
 
-def _on_axis(x: Tracer, axis: int, part: Any) -> Any:
-    return x[(*[slice(None)] * axis, part)]
+def on_axis(x: Any, axis: int, part: Any) -> Any:
+    return x[(*[slice(None)] * (axis % x.ndim), part)]
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tracer:
@@ -182,7 +182,7 @@ def _array_split(ary: Any, indices_or_sections: Any, axis: Any = 0) -> Any:
         count, length = operator.index(cuts), ary.shape[axis]
         extra = 0 if length % count == 0 else operator.index(length % count)
         cuts = [length // count * n + min(n, extra) for n in range(1, count)]
-    return [_on_axis(ary, axis, slice(start, stop)) for start, stop in pairwise([None, *cuts, None])]
+    return [on_axis(ary, axis, slice(start, stop)) for start, stop in pairwise([None, *cuts, None])]
 
 
 @implements(np.split)
@@ -208,7 +208,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
         (n,), cut = axes_of(given, a.ndim), -int(step)
         if a.shape[n] < abs(cut):
             cut = cut % a.shape[n] if a.shape[n] else 0
-        a = _concatenate([_on_axis(a, n, slice(cut, None)), _on_axis(a, n, slice(cut))], n)
+        a = _concatenate([on_axis(a, n, slice(cut, None)), on_axis(a, n, slice(cut))], n)
     return a
 
 
@@ -234,13 +234,12 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
 
 def _pairs(given: Any, rank: int) -> Any:
     """numpy's ways to give a value for both ends of every axis."""
-    if isinstance(given, (tuple, list)):
-        rows = [list(row) if np.iterable(row) else row for row in given]
-        table = np.empty((len(rows), *np.shape(np.empty(len(rows[0])) if isinstance(rows[0], list) else 0)), object)
-        for index in np.ndindex(table.shape):
-            table[index] = rows[index[0]][index[1]] if len(index) == 2 else rows[index[0]]
-        return np.broadcast_to(table, (rank, 2)).tolist()
-    return _pairs(np.asarray(given).tolist(), rank) if np.ndim(given) else [[given, given]] * rank
+    nested = given.tolist() if isinstance(given, np.ndarray) else given
+    rows = nested if isinstance(nested, (tuple, list)) else [nested]
+    pairs = [list(row) for row in rows] if any(map(np.iterable, rows)) else [list(rows)]
+    if len(pairs) not in (1, rank) or any(len(pair) not in (1, 2) for pair in pairs):
+        raise ValueError(f"np.pad takes a value, a pair, or a pair for each of the {rank} axes, but got {given}")
+    return [(pair[0], pair[-1]) for pair in pairs] * (rank if len(pairs) == 1 else 1)
 
 
 @implements(np.pad)
@@ -274,7 +273,7 @@ def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Any:
 def _diff(a: Any, n: int = 1, axis: Any = -1) -> Any:
     (axis,) = axes_of(axis, a.ndim)
     for _ in range(n):
-        later, earlier = _on_axis(a, axis, slice(1, None)), _on_axis(a, axis, slice(-1))
+        later, earlier = on_axis(a, axis, slice(1, None)), on_axis(a, axis, slice(-1))
         a = later != earlier if a.dtype == bool else later - earlier
     return a
 
