@@ -40,6 +40,7 @@ class Stored(Container):
         return int(getattr(self.storage.routines, routine)(self.storage.address, *args))
 
     def clear(self) -> None:
+        """Remove every item."""
         with self.storage.lock:
             self._call(f"{self.kind.lower()}_clear")
 
@@ -48,6 +49,7 @@ class Stored(Container):
         raise NotImplementedError
 
     def copy(self) -> Self:
+        """A container of the same type with the same contents."""
         copy: Self = new(self.kind, self.type, self.to_python())
         return copy
 
@@ -172,6 +174,7 @@ class List(Stored, MutableSequence[Any]):
             self.type, self.storage.header.length = kind, count + len(words)
 
     def sort(self, *, key: Any = None, reverse: bool = False) -> None:
+        """Sort in place, as a list does."""
         with self.storage.lock:
             self._replace(sorted(self.to_python(), key=key, reverse=reverse))
 
