@@ -47,6 +47,8 @@ def is_flat(nest: Nest, loops: Sequence[For]) -> bool:
                 return False
     guarded = variables(*(condition for site in nest.sites for condition in site.block.guard))
     is_whole = guarded.isdisjoint(loop.var for loop in loops)
+    # A scalar may be negative, so its fused loop has a clamp that no stride cancels.
+    is_whole &= len(loops) == 1 or all(var.role != "scalar" for var in volume(loops).variables)
     return is_box(loops) and is_whole and not any(_uses_position(site.block) for site in nest.sites)
 
 

@@ -11,6 +11,7 @@ from kscript.driver.compiled import Arrangement, Compiled, Variant
 from kscript.errors import DeviceError
 from kscript.ir.limits import deep_recursion
 from kscript.runtime.arguments import Aliases, Array, find_aliases, host_arguments, layout_of
+from kscript.runtime.faults import describe_call, too_large
 from kscript.runtime.files import FilePath
 from kscript.runtime.interface import Binary
 from kscript_cpu.callable import native_calls
@@ -99,7 +100,7 @@ class CpuCompiled(Compiled):
             outcome = dispatcher.run(variant.loaded, arrays, elements, values)
             if outcome is not NotImplemented:
                 return outcome
-        raise ValueError(f"{self.__name__}: the sizes of these arguments are too large to compute with")
+        raise too_large(self.interface, describe_call(self.interface, arrays))
 
     def _candidates(self, arrangement: Arrangement, arrays: Sequence[Array]) -> Iterator[Variant | None]:
         """A variant declines what it does not serve, so trying the known ones first keeps the compiler unimported."""

@@ -17,6 +17,7 @@ from kscript.runtime import dlpack
 from kscript.runtime.arguments import Aliases, Array, Layout, find_aliases, layout_of
 from kscript.runtime.arrays import DeviceArray
 from kscript.runtime.device import device_named
+from kscript.runtime.faults import describe_call, too_large
 from kscript.runtime.interface import Binary
 from kscript_cpu.callable import native_calls
 from kscript_cpu.native import Dispatcher
@@ -173,10 +174,7 @@ class CudaCompiled(Compiled):
     def _prepare(self, given: Sequence[Argument], aliases: Aliases) -> Run | None:
         """None asks for copies of the aliased inputs."""
         arrays = [each.array for each in given]
-        described = ", ".join(
-            f"{parameter.name}={array}" if parameter.rank is None else f"{parameter.name} of shape {array.shape}"
-            for parameter, array in zip(self.interface.parameters, arrays, strict=True)
-        )
+        described = describe_call(self.interface, arrays)
         for variant in self._candidates(Arrangement(tuple(map(_layout, given)), aliases), arrays):
             if variant is None:
                 return None
@@ -184,7 +182,7 @@ class CudaCompiled(Compiled):
             run: Run | None = variant.loaded.prepare(arrays, described)
             if run is not None:
                 return run
-        raise ValueError(f"{self.__name__}: the sizes of these arguments are too large to compute with")
+        raise too_large(self.interface, described)
 
     def _candidates(self, arrangement: Arrangement, arrays: Sequence[Array]) -> Iterator[Variant | None]:
         yield from self.known_variants(arrangement)
