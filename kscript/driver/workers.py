@@ -4,6 +4,7 @@ They are plain subprocesses. `multiprocessing` would run the user's script again
 """
 
 import os
+import pickle
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -38,7 +39,8 @@ def parent() -> Connection:
     return Connection(int(sys.argv[1]))
 
 
-def _prepared_by_workers(waiting: list[Compiled], count: int) -> Iterator[Compiled]:
+def _prepared_by_workers(kernels: Sequence[Compiled], count: int) -> Iterator[Compiled]:
+    """The largest go first, so that the workers end together."""
     with ExitStack() as stack:
         idle: list[Any] = []
         busy: dict[Any, Compiled] = {}
@@ -47,11 +49,13 @@ def _prepared_by_workers(waiting: list[Compiled], count: int) -> Iterator[Compil
             stack.enter_context(process)
             stack.callback(process.kill)
             idle.append(stack.enter_context(connection))
+        with deep_recursion():
+            waiting = sorted(((pickle.dumps(kernel), kernel) for kernel in kernels), key=lambda pair: len(pair[0]))
         while waiting or busy:
             while idle and waiting:
-                busy[connection := idle.pop()] = waiting.pop()
-                with deep_recursion():
-                    connection.send(busy[connection])
+                connection = idle.pop()
+                data, busy[connection] = waiting.pop()
+                connection.send_bytes(data)
             idle = wait(busy)
             for done in idle:
                 busy[done].adopt(done.recv())

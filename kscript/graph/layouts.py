@@ -16,7 +16,7 @@ from kscript.graph.nodes import Constant, Node, Operation, apply, constant, made
 from kscript.graph.passes import Uses, rewrite, simplified
 from kscript.ir.dtypes import FLOAT32, FLOAT64
 from kscript.ops import Kind, winograd
-from kscript.ops.sizes import Dim, Shape
+from kscript.ops.sizes import Shape
 from kscript.runtime.arguments import Array
 from kscript.target import Target
 
@@ -94,14 +94,10 @@ def _is_cut(node: Node, shape: Shape) -> bool:
     return cut.inputs[0].shape[:-1] == shape[:-1] and cut.attributes["spans"] == tuple((0, n, 1) for n in shape)
 
 
-def _matrix_panels(weights: Array, rows: Dim, machine: _Machine) -> Constant:
-    outputs = weights.shape[-1]
-    is_wide = rows >= _MANY_ROWS and outputs % machine.widest == 0
-    return _panels(weights, machine.widest if is_wide else _panel_width(outputs, machine.lanes), -3)
-
-
 def _packed_matmul(x: Node, weights: Array, machine: _Machine, label: str) -> Node:
-    panels = _matrix_panels(weights, prod(x.shape[: 1 - weights.ndim]), machine)
+    rows, outputs = prod(x.shape[: 1 - weights.ndim]), weights.shape[-1]
+    is_wide = rows >= _MANY_ROWS and outputs % machine.widest == 0
+    panels = _panels(weights, machine.widest if is_wide else _panel_width(outputs, machine.lanes), -3)
     return _first_outputs(apply(ops.packed_matmul, x, panels, label=label), weights.shape[-1])
 
 
@@ -125,7 +121,7 @@ def _winograd(conv: Operation, x: Node, weights: Array, side: int, machine: _Mac
     """One kernel if the weights stay in cache beside a few tiles. Otherwise three, which read the weights only once."""
     pads, space, label = conv.attributes["pads"], conv.shape[2:], conv.label
     if weights.nbytes <= machine.resident_bytes and min(space) >= side * _FEWEST_TILES:
-        panels = _matrix_panels(weights, _MANY_ROWS, machine)
+        panels = _panels(weights, _panel_width(weights.shape[-1], machine.lanes), -3)
         whole = apply(winograd.winograd_conv, x, panels, label=label, side=side, pads=pads, space=space)
         return _first_outputs(whole, weights.shape[-1])
     tiles = apply(winograd.winograd_input, x, label=label, side=side, pads=pads)
