@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 import kscript as ks
 from kscript.graph.model import Model, Port, shapes_at
@@ -26,6 +25,8 @@ _INTERRUPTED = 130
 
 
 def _bar(steps: Sequence[Any], action: str = "compiling") -> Iterable[Any]:
+    from tqdm import tqdm  # slow to import, and a saved model runs without it
+
     bar: Iterable[Any] = tqdm(steps, action, unit="kernel", leave=False, disable=None)
     return bar
 
@@ -162,6 +163,8 @@ def _budgets(model: Model, plan: Plan, arrays: Sequence[Array], budget: float) -
 
 
 def _tune(options: argparse.Namespace) -> None:
+    from tqdm import tqdm
+
     path, model = _destination(options), _model(options)
     arrays = _inputs(model, options)
     plan = model.plan_for(arrays, _bar)

@@ -56,7 +56,7 @@ def _prepared_by_workers(kernels: Sequence[Compiled], count: int) -> Iterator[Co
                 connection = idle.pop()
                 data, busy[connection] = waiting.pop()
                 connection.send_bytes(data)
-            idle = wait(busy)
+            idle = list[Any](wait(busy))
             for done in idle:
                 busy[done].adopt(done.recv())
                 yield busy.pop(done)
