@@ -245,3 +245,25 @@ def manhattan(X: ks.float32[M, K], Y: ks.float32[N, K], out: ks.float32[M, N]):
         for k in range(K):
             acc += abs(X[i, k] - Y[j, k])
         out[i, j] = acc
+
+
+def _cosines(xp, X, Y, out):
+    xp.matmul(X / xp.sqrt((X * X).sum(1))[:, None], (Y / xp.sqrt((Y * Y).sum(1))[:, None]).T, out=out)
+
+
+@case(
+    sizes={"M": 512, "N": 512, "K": 256},
+    work=_products,
+    most_work=1e9,
+    numpy=lambda X, Y, out: _cosines(np, X, Y, out),
+    torch=_cosines,
+)
+@ks.kernel
+def cosines(X: ks.float32[M, K], Y: ks.float32[N, K], out: ks.float32[M, N]):
+    for i, j in ks.grid(M, N):
+        dot, left, right = 0.0, 0.0, 0.0
+        for k in range(K):
+            dot += X[i, k] * Y[j, k]
+            left += X[i, k] * X[i, k]
+            right += Y[j, k] * Y[j, k]
+        out[i, j] = dot / (ks.sqrt(left) * ks.sqrt(right))
