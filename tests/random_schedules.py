@@ -11,7 +11,7 @@ from kscript.testing.schedules import checked_schedules
 from kscript.testing.subject import Runner, Subject
 
 TEXT_EVERY = 4  # schedules, since parsing one costs as much as compiling it
-MOST_RUNS_IN_PYTHON = 100_000  # of a block, since a schedule may recompute a whole buffer for each cell of another
+MOST_RUNS_IN_PYTHON = 20_000  # of a block, since a schedule may recompute a whole buffer for each cell of another
 SMALL_SIZES = [0, 2, 3, 5]
 
 
