@@ -102,7 +102,7 @@ def _phases(weights: Value, window: _Window, groups: int) -> Value:
     steps = [size for length, stride in zip(kernel, window.strides, strict=True) for size in (length // stride, stride)]
     split = weights.reshape(groups, channels // groups, outputs, *steps)
     taps_axes = tuple(range(3, split.ndim, 2))
-    arranged = np.flip(split, taps_axes).transpose(0, 2, *range(4, split.ndim, 2), 1, *taps_axes)
+    arranged = np.flip(split, taps_axes).transpose(0, *range(4, split.ndim, 2), 2, 1, *taps_axes)
     return arranged.reshape(-1, channels // groups, *steps[::2])
 
 
@@ -126,8 +126,10 @@ def _conv_transpose(
     overhang = tuple((size - 1, size - 1) for size in phases.shape[2:])
     y = _convolved(x, phases, _Window(phases.shape[2:], (1,) * rank, (1,) * rank, overhang), group)
     space = [length * stride for length, stride in zip(y.shape[2:], window.strides, strict=True)]
-    y = y.reshape(len(y), weights.shape[1] * group, *window.strides, *y.shape[2:])
-    y = y.transpose(0, 1, *(2 + n + rank * side for n in range(rank) for side in (1, 0))).reshape(*y.shape[:2], *space)
+    # The phases are interleaved with the channels last, which is how the layers around keep them.
+    y = np.moveaxis(y, 1, -1).reshape(len(y), *y.shape[2:], group, *window.strides, weights.shape[1])
+    y = y.transpose(0, *(axis for n in range(1, rank + 1) for axis in (n, n + rank + 1)), rank + 1, y.ndim - 1)
+    y = np.moveaxis(y.reshape(len(y), *space, group * weights.shape[1]), -1, 1)
     for n, (length, stride, reach) in enumerate(zip(x.shape[2:], window.strides, window.reaches, strict=True)):
         whole = (length - 1) * stride + reach + (output_padding[n] if output_padding else 0)
         before, after = window.pads[n]
