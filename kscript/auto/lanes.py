@@ -197,6 +197,7 @@ def run_across(plan: Planner, nest: Nest, loops: Sequence[For], vector: For, thr
         is_stencil = _shares_loads(nest, rows[-1]) and len(nest.children) < 2 and not any(map(nest.is_ordered, inner))
         jam = _JAMMED_ROWS if inner or len(nest.arrays) > _MANY_TAPS else 1
         is_stencil &= all(is_contiguous(access, vector.var) for access in nest.arrays if access.touch.writes)
+        is_stencil &= sum(access.touch.writes for access in nest.arrays) <= _MANY_TAPS  # else the body is long already
         if is_stencil and (jam := plan.knob(f"{name}.jam", jam, (1, 2, 3, 4))) > 1:
             tasks[-1], row = sch.split(tasks[-1], jam)
             sch.reorder(lanes, *names(inner), row)
