@@ -1,5 +1,7 @@
 """Operations that are written as other IR nodes: 16-bit floats, float floor division and the math library."""
 
+from math import inf
+
 from kscript.ir.build import cast, number
 from kscript.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UINT16, UINT32, DType
 from kscript.ir.intrinsics import MATH
@@ -50,14 +52,26 @@ def _rounds_up(remainder: Expr, divisor: Expr) -> Expr:
     return _op("and", _test("ne", remainder, 0), _op("xor", _test("lt", remainder, 0), _test("lt", divisor, 0)))
 
 
+def _truncated_remainder(dividend: Expr, divisor: Expr) -> Expr:
+    """C's `fmod`. While the quotient is a small integer, one fused step gives it exactly."""
+    whole, part = _call("abs", dividend), _call("abs", divisor)
+    ratio = _op("div", whole, part)
+    rest = _call("fma", Unary("neg", _call("trunc", ratio)), part, whole)
+    rest = Select(_test("lt", rest, 0), _op("add", rest, part), rest)  # The ratio was rounded up to an integer.
+    is_usual = _op("and", _test("lt", ratio, 2.0 ** (23 if ratio.dtype is FLOAT32 else 52)), _test("lt", part, inf))
+    return Select(
+        Unary("not", is_usual), _call("fmod", dividend, divisor), _call("copysign", rest, dividend), rare=True
+    )
+
+
 def _floor_remainder(dividend: Expr, divisor: Expr) -> Expr:
-    remainder = _call("fmod", dividend, divisor)
+    remainder = _truncated_remainder(dividend, divisor)
     floored = Select(_rounds_up(remainder, divisor), _op("add", remainder, divisor), remainder)
     return Select(_test("eq", remainder, 0), _call("copysign", remainder, divisor), floored)
 
 
 def _floor_quotient(dividend: Expr, divisor: Expr) -> Expr:
-    remainder, ratio = _call("fmod", dividend, divisor), _op("div", dividend, divisor)
+    remainder, ratio = _truncated_remainder(dividend, divisor), _op("div", dividend, divisor)
     truncated = _op("div", _op("sub", dividend, remainder), divisor)
     nearly = Select(_rounds_up(remainder, divisor), _op("sub", truncated, 1), truncated)
     below = _call("floor", nearly)

@@ -87,7 +87,9 @@ def find_contraction(plan: Planner, nest: Nest, site: Site) -> Contraction | Non
         # Long dot products need no packing, which only many rows and columns repay.
         enough = minimum(maximum(extent_of(terms) // _TERMS_PER_ROW, Poly.of(_FEWEST_ROWS)), Poly.of(_MOST_DOTTED_ROWS))
         return best if plan.at_least(minimum(height, extent_of(best.columns)) - enough, 0) else None
-    return best if plan.at_least(height, _FEWEST_ROWS) else None
+    # A batch of short matrices that share an operand takes the rows of its tiles from the batch.
+    alike = (way for way in ways if way.columns is best.columns and way.panels == best.panels)
+    return next((way for way in alike if plan.at_least(extent_of(way.rows), _FEWEST_ROWS)), None)
 
 
 def epilogues_of(plan: Planner, block: str) -> list[str]:
