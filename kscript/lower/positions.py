@@ -58,7 +58,7 @@ def _narrowed(loop: For, scope: Scope) -> Stmt | Body:
     )
     identity = REDUCERS[search.reducer].identity([cell.dtype for cell in cells])
     narrow = Reduce(search.reducer, cells, (search.values[0], Cast(INT32, Binary("sub", loop.var, first))))
-    step = _in_order(narrow) if is_in_lanes else (narrow,)
+    step = _in_order(narrow, identity) if is_in_lanes else (narrow,)
     inner = rewrite_statements(loop.body, lambda stmt: step if stmt is search else stmt)
     offset = Binary("add", first, to_expr(to_poly(search.values[1]) - Poly.of(loop.var)))
     joined = replace(search, values=(cells[0], Binary("add", Cast(INT64, cells[1]), offset)))
@@ -72,11 +72,14 @@ def _narrowed(loop: For, scope: Scope) -> Stmt | Body:
     return body if is_short else For(stretch, ZERO, to_expr(ceil_div(extent, _STRETCH)), body)
 
 
-def _in_order(update: Reduce) -> Body:
-    """A lane that meets its positions in rising order need not compare them."""
-    beats = Compare("gt" if update.reducer == "greatest" else "lt", update.values[0], update.cells[0])
-    pairs = zip(update.cells[::-1], update.values[::-1], strict=True)
-    return tuple(Store(cell.buffer, (), Select(beats, value, cell)) for cell, value in pairs)
+def _in_order(update: Reduce, identity: tuple[Const, ...]) -> Body:
+    """A lane that meets its positions in rising order need not wait for a comparison of them."""
+    (best, place), (value, position) = update.cells, update.values
+    beats = Compare("gt" if update.reducer == "greatest" else "lt", value, best)
+    first_tie = Binary("min", place, Select(Compare("eq", value, identity[0]), position, identity[1]))
+    return Store(place.buffer, (), Select(beats, position, first_tie)), Store(
+        best.buffer, (), Select(beats, value, best)
+    )
 
 
 def _is_search(update: Reduce, loop: For, scope: Scope) -> bool:

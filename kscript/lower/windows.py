@@ -50,10 +50,11 @@ def _allocated_here(body: Body) -> list[Buffer]:
 
 def _unsteady(loop: For) -> set[Buffer]:
     """The buffers for which a later iteration may compute a cell differently, as the loop changes what it is from."""
-    found = set(written_buffers(loop.body)) - allocated(loop.body)
-    for block in find(Block, loop.body):
-        if found.intersection(read_buffers(block.body)) or any(axis.kind == "O" for axis in block.axes):
-            found.update(written_buffers(block.body))
+    blocks = find(Block, loop.body)
+    repeating = (block for block in blocks if any(axis.kind == "O" for axis in block.axes))
+    found = set(written_buffers(loop.body)) - allocated(loop.body) | set(written_buffers(repeating))
+    while more := set(written_buffers(block for block in blocks if found & set(read_buffers([block])))) - found:
+        found |= more
     return found
 
 

@@ -6,7 +6,7 @@ from typing import get_args
 from kscript.analysis.accesses import Access, accesses, uses_by_buffer, writes
 from kscript.analysis.inits import hoist_inits, hoisted_site, init_depth
 from kscript.analysis.rewrite import replace_blocks
-from kscript.analysis.sites import Site, Unproved, feeding, shared_depth
+from kscript.analysis.sites import Site, Unproved, feeding, shared_depth, variables_of
 from kscript.analysis.storage import sharing_depth, writer_axes
 from kscript.analysis.touches import touches
 from kscript.arith.convert import to_expr, to_poly
@@ -82,7 +82,8 @@ def _epochs(kernel: Function, readers: list[Access], depth: int) -> list[Axis]:
     outer = {var for level in site.path[:depth] for var in level.ranges}
     columns = [set(column) for column in zip(*(read.over_axes.indices for read in readers), strict=True)]
     # No two steps of such an axis read the same cell, so the cell already says which step it is.
-    moving = (index.part_with(site.bindings) for index, *others in columns if not others)
+    loops = {var for read in readers for var in variables_of(read.over_axes.path)}
+    moving = (index.part_with(loops) for index, *others in columns if not others)
     picking = {(part * sign).factor for part in moving for sign in (1, -1)}
     return [
         axis

@@ -5,15 +5,29 @@ from dataclasses import replace
 from kscript.analysis.accesses import accesses
 from kscript.analysis.bounds import obligations
 from kscript.analysis.inits import hoist_inits
-from kscript.analysis.rewrite import blocks_in, loop_variables, loops_in, map_blocks, with_buffers
+from kscript.analysis.rewrite import blocks_in, loop_variables, loops_in, map_blocks, replace_blocks, with_buffers
 from kscript.analysis.sites import Unproved, sites
 from kscript.analysis.tiles import is_whole
 from kscript.analysis.touches import touches
 from kscript.analysis.validate import validate
 from kscript.arith.convert import to_poly
 from kscript.arith.poly import Poly
-from kscript.ir.nodes import Assert, Block, Body, Buffer, Checked, Compare, For, Function, If, Load, Var, While
-from kscript.ir.traverse import all_expressions, find, rewrite_accesses
+from kscript.ir.nodes import (
+    Allocate,
+    Block,
+    Buffer,
+    Checked,
+    Compare,
+    Expr,
+    For,
+    Function,
+    If,
+    Load,
+    Reduce,
+    Store,
+    Var,
+)
+from kscript.ir.traverse import all_expressions, read_buffers, rewrite_accesses, statements
 from kscript.schedule.edit import only_blocks, path_to, replace_loop, site_for, with_own_loops
 from kscript.schedule.handles import outputs
 from kscript.schedule.primitive import Proposal, primitive
@@ -51,11 +65,24 @@ def _copy_dimensions(blocks: list[Block], buffers: set[Buffer], loop: For) -> di
     return {buffer: min(dimensions) for buffer, dimensions in found.items()}
 
 
-def _may_fail(kernel: Function, block: Block) -> bool:
+def _is_harmless(kernel: Function, block: Block) -> bool:
+    """Whether the block ends and raises nothing, whatever the sizes are and the buffers hold."""
     names = (block.name, f"{block.name}_init")
-    is_unproved = any(obligations(site) for site in sites(hoist_inits(kernel)) if site.block.name in names)
-    is_checked = any(isinstance(expr, Checked) for expr in all_expressions((block,)))
-    return is_unproved or is_checked or bool(find(Assert, [block]) or find(While, [block]))
+    if any(obligations(site) for site in sites(hoist_inits(kernel)) if site.block.name in names):
+        return False
+    if any(buffer.container for buffer in read_buffers([block])):
+        return False
+    inside = list(statements(block.init + block.body))
+    is_plain = all(
+        isinstance(stmt, (Store, Reduce, If)) or (isinstance(stmt, Allocate) and not stmt.buffer.shape)
+        for stmt in inside
+    )
+    return is_plain and not any(isinstance(expr, Checked) for expr in all_expressions(inside))
+
+
+def _only_if(condition: Expr, block: Block) -> Block:
+    init, body = ((If(condition, part),) if part else () for part in (block.init, block.body))
+    return replace(block, init=init, body=body)
 
 
 def _without_dimensions(kernel: Function, dimensions: dict[Buffer, int]) -> Function:
@@ -100,20 +127,14 @@ def hoist(kernel: Function, block: Block, loop: For) -> Proposal:
     assert isinstance(copy, For)
     parted = replace_loop(kernel, loop, (copy, *rest))
     validate(kernel, parted)
-    failing = {other.name for other in blocks if _may_fail(kernel, other)}
-
-    def leave(other: Block, _: object) -> Block:
-        def if_looping(body: Body) -> Body:
-            """An empty loop raised no errors."""
-            return (If(Compare("lt", loop.start, loop.stop), body),) if body and other.name in failing else body
-
-        axes = tuple(axis for axis in other.axes if axis.var not in gone)
-        return replace(other, axes=axes, init=if_looping(other.init), body=if_looping(other.body))
-
     after = _without_dimensions(parted, dimensions)
     repeated = next(each for each in loops_in(after.body) if each.var is copy.var)
     gone = {copy.var, *(_axis_of(other, copy) for other in blocks_in([repeated]))}
-    once = map_blocks(repeated.body, leave)
+    once = map_blocks(repeated.body, lambda b, _: replace(b, axes=tuple(a for a in b.axes if a.var not in gone)))
     if not gone.isdisjoint(all_expressions(once)):
         raise Unproved("what it computes depends on that loop", block.span)
-    return Proposal(replace_loop(after, repeated, once))
+    after = replace_loop(after, repeated, once)
+    # An empty loop ran none of this.
+    runs = Compare("lt", loop.start, loop.stop)
+    risky = (other for other in blocks_in(once) if not _is_harmless(after, other))
+    return Proposal(replace_blocks(after, {other: _only_if(runs, other) for other in risky}))

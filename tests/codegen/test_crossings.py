@@ -28,6 +28,12 @@ ROWS = {
                 best, at = x[i, j], j
         out[i] = at
 """,
+    "maxima that are the least value": """
+        best, at = T(LEAST), 1000
+        for j in range(N):
+            best, at = ks.greatest((best, at), (x[i, j] if x[i, j] > 3 else T(LEAST), j))
+        out[i] = at
+""",
     "beside stores that cannot be turned": """
         for j in range(N):
             if x[i, j] > 0:
@@ -45,7 +51,7 @@ SIZES = [{"M": m, "N": n} for m, n in ((16, 0), (3, 5), (16, 1), (32, 15), (16, 
 @pytest.mark.parametrize("name", ROWS)
 def test_rows_in_lanes(like, name, machine, dtype, lanes):
     like(machine)
-    sch = ks.Schedule(parse(HEADER + ROWS[name], T=dtype))
+    sch = ks.Schedule(parse(HEADER + ROWS[name], T=dtype, LEAST=-32768 if dtype is ks.int16 else -np.inf))
     sch.vectorize(sch.split("i", lanes)[1])
     assert "_turned" in str(ks.lower(sch))
     agrees(sch, SIZES)

@@ -55,3 +55,37 @@ def test_an_empty_loop_still_checks_no_index():
     compiled(x, np.empty((0, 3), np.int32), np.empty((2, 0), np.int32))
     with pytest.raises(IndexError):
         compiled(x, np.empty((1, 3), np.int32), np.empty((2, 1), np.int32))
+
+
+@pytest.mark.parametrize("term", ["table[k]", "x[0, k]"])
+def test_an_empty_loop_still_misses_no_key_or_row(term):
+    kernel = parse(f"""
+def f(x: ks.int64[M, K], out: ks.int64[M], other: ks.int64[N]):
+    table = {{}}
+    table[-1] = 2
+    for i in range(M):
+        total = 0
+        for k in range(K):
+            total += {term}
+        out[i] = total
+    for j, p in ks.grid(N, K):
+        other[j] += x[0, p]
+""")
+    sch = ks.Schedule(kernel)
+    sch.hoist("total", "i")
+    agrees(sch, [[np.empty(shape, np.int64) for shape in ((0, 4), 0, 0)]])
+
+
+def test_an_empty_loop_still_runs_no_loop_over_data():
+    kernel = parse("""
+def f(x: ks.int64[K], out: ks.float64[M]):
+    for i in range(M):
+        with ks.block("total"):
+            total = 1.0
+            for _ in range(x[0]):
+                total = total * 0.5 + 1.0
+        out[i] = total
+""")
+    sch = ks.Schedule(kernel)
+    sch.hoist("total", "i")
+    agrees(sch, [[np.array([1 << 62]), np.empty(0)], [np.array([3]), np.empty(2)]], lambda x, out: out.fill(1.875))
