@@ -180,6 +180,14 @@ def _reads_first(body: Body, buffer: Buffer) -> bool:
     return False
 
 
+def indices_without_idle_axes(access: Access) -> tuple[Expr, ...]:
+    """As they are written, unless they mention an axis that has no effect, as in `k // 8` over `range(8)`."""
+    reducing = {axis.var for axis in access.site.block.axes if axis.kind == "R"}
+    reducing.update(loop.var for loop in access.touch.place.loops)
+    pairs = zip(access.touch.indices, access.over_axes.indices, strict=True)
+    return tuple(to_expr(value) if variables(index) & reducing - value.variables else index for index, value in pairs)
+
+
 def _single_cell(kernel: Function, block: Block, target: Buffer) -> list[Access]:
     """The block's accesses to `target`, which must all be to one cell that its spatial axes pick."""
     names = (block.name, f"{block.name}_init") if block.init else (block.name,)
@@ -225,7 +233,7 @@ def cache_write(kernel: Function, block: Block, buffer: str | int, scope: str) -
     dtype = total_type(updates[0]) if updates[0] and is_plain_sum and target.dtype.bits < 32 else target.dtype
     name = fresh_name(kernel, f"{target.name}_{as_scope(scope)}")
     cache = Buffer(name, dtype, extents + target.shape, as_scope(scope))
-    indices, span = store.touch.indices, store.touch.span
+    indices, span = indices_without_idle_axes(store), store.touch.span
     conditions = store.touch.place.conditions
     is_filtered = len(writes(tuple(own))) == 1 and store.touch.place.certain and not store.touch.place.loops
     is_filtered &= all(var.role != "index" or var in {a.var for a in spatial} for var in variables(*conditions))

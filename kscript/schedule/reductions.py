@@ -45,7 +45,7 @@ from kscript.ir.traverse import (
     variables,
     written_buffers,
 )
-from kscript.schedule.caches import total_type, widened
+from kscript.schedule.caches import indices_without_idle_axes, total_type, widened
 from kscript.schedule.edit import (
     fresh_name,
     insert_after,
@@ -249,7 +249,11 @@ def _factor(kernel: Function, block: Block, loop: For, position: int) -> tuple[F
     partial = replace(partial, name=name, body=partials.redirect(partial.body, index))
     spatial = [axis for axis in block.axes if axis.kind != "R"]
     by_cell = {(use.touch.buffer, use.over_axes.indices): use.touch.update for use in uses}
-    updates = list(dict.fromkeys(filter(None, by_cell.values())))
+    plain = {(use.touch.update, use.touch.buffer): indices_without_idle_axes(use) for use in uses}
+    updates = [
+        replace(update, cells=tuple(replace(c, indices=plain.get((update, c.buffer), c.indices)) for c in update.cells))
+        for update in dict.fromkeys(filter(None, by_cell.values()))
+    ]
     combining = replace(lane, kind="R")
     if _has_fixed_cells(site, uses):
         partial = replace(partial, init=partials.clear(updates, index))

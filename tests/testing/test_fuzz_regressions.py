@@ -87,6 +87,17 @@ CASES = {
         """,
         "rfactor('i', 0)",
     ),
+    **{
+        f"an index that only seems to follow the reduction, under {step}": (
+            """
+            def f(x: ks.int32[M, 8], out: ks.int32[M]):
+                for i, k in ks.grid(M, 8):
+                    out[i + k // 8] += x[i, k]
+            """,
+            step,
+        )
+        for step in ("cache_write('out', 'out', 'local')", "rfactor('k', 0)")
+    },
     "a short loop moves inwards": (
         """
         def f(x: ks.uint8[4], out: ks.uint8[4, 4]):
